@@ -1,0 +1,5 @@
+import sys
+
+from flowbal.cli import main
+
+sys.exit(main())

@@ -1,0 +1,9 @@
+"""The two ways in which flowbal fails on purpose."""
+
+
+class InputError(ValueError):
+    """A bad recipe, file or argument. The command line prints the message and exits with status 2."""
+
+
+class RunError(RuntimeError):
+    """A run cannot go on. The command line prints the message and exits with status 1."""

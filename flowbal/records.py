@@ -1,0 +1,50 @@
+"""The nouns that travel round the loop: problem, response, group."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+    Tokens = NDArray[np.int32]
+
+SUCCESS_REWARD = 0.5
+
+
+@dataclass(frozen=True, slots=True)
+class Problem:
+    id: str
+    problem: str  # the bare question
+    answer: str
+    solution: str | None = None  # a worked solution, where the data has one
+    instruction: str = ""  # follows the question in the prompt, and says how to give the answer
+    messages: tuple[dict[str, str], ...] = ()  # chat turns before the question, such as a system prompt
+    extra: dict[str, Any] = field(default_factory=dict)  # the row's other columns, for reward functions
+
+
+@dataclass(slots=True)
+class Response:
+    tokens: Tokens  # exactly as sampled, with the closing end token; never empty
+    logprobs: NDArray[np.float32]  # the sampler's, at the sampling temperature
+    versions: Tokens  # for each token, how many steps the weights that sampled it had trained
+    finished: bool  # False if the length limit cut it off
+    text: str = ""
+    reward: float = 0.0
+    context: int | None = None  # which of its group's `hindsight_prompts` it is scored under
+
+    @property
+    def success(self) -> bool:
+        return self.reward >= SUCCESS_REWARD
+
+
+@dataclass(slots=True)
+class Group:
+    index: int  # the prompt's place in the run's stream of prompts, from 0
+    problem: Problem
+    prompt: Tokens
+    responses: list[Response] = field(default_factory=list)  # by sample index
+    hindsight_prompts: list[Tokens] = field(default_factory=list)  # one for each distinct context
+    context_source: str | None = None  # solution, success or answer
