@@ -17,3 +17,9 @@ def last_boxed(text: str) -> str | None:
         if depth == 0:
             return text[starts[-1] : brace.start()].strip()
     return None
+
+
+def after_thinking(response: str) -> str:
+    """What follows the thinking block, which the prompt may have opened. Nothing, if the block never closes."""
+    visible = response.rpartition("</think>")[2]
+    return "" if "<think>" in visible else visible

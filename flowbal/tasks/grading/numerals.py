@@ -1,0 +1,22 @@
+"""Plain numbers, read exactly and without sympy, and the `last_number` reward."""
+
+import re
+from decimal import Decimal
+
+from flowbal.records import Problem
+from flowbal.tasks.grading.extract import after_thinking
+
+# A minus that follows an operand, as in 7-3, is not a sign.
+_NUMBER = re.compile(r"(?:(?<![\w)])-\$?)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)")
+
+
+def last_number(text: str) -> Decimal | None:
+    numbers = _NUMBER.findall(text.replace("\N{MINUS SIGN}", "-").replace("{,}", ",").replace(",\\!", ","))
+    return Decimal(numbers[-1].replace(",", "").replace("$", "")) if numbers else None
+
+
+def last_number_reward(response: str, problem: Problem) -> float:
+    gold = last_number(problem.answer)
+    if gold is None:
+        raise ValueError(f"last_number needs a number as the gold answer, not {problem.answer!r:.80}")
+    return float(last_number(after_thinking(response)) == gold)
