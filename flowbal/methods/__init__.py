@@ -1,0 +1,35 @@
+"""The objectives, as pure tensor maths: one file for each."""
+
+import inspect
+
+from flowbal.errors import InputError
+from flowbal.methods.base import Loss, Method, Needs, Outcome, Policy, Scores
+from flowbal.methods.flowbalance import FlowBalance
+from flowbal.methods.flowrl import FlowRl
+from flowbal.methods.grpo import Grpo
+from flowbal.methods.maths import advantages, sum_losses
+from flowbal.methods.opsd import Opsd
+from flowbal.methods.rlsd import Rlsd
+from flowbal.plugins import load_plugin
+from flowbal.recipe.methods import CustomOptions, MethodOptions
+
+__all__ = ["Loss", "Method", "Needs", "Outcome", "Policy", "Scores", "advantages", "build_method", "sum_losses"]
+
+BUILT_IN: dict[str, type[Method]] = {
+    "flowbalance": FlowBalance,
+    "grpo": Grpo,
+    "rlsd": Rlsd,
+    "opsd": Opsd,
+    "flowrl": FlowRl,
+}
+
+
+def build_method(options: MethodOptions) -> Method:
+    if not isinstance(options, CustomOptions):
+        return BUILT_IN[options.name](options)
+    method = load_plugin(options.name, "method.name")
+    if not (isinstance(method, type) and issubclass(method, Method)):
+        raise InputError(f"method.name: {options.name} is not a subclass of flowbal.methods.Method")
+    if inspect.isabstract(method):
+        raise InputError(f"method.name: {options.name} lacks {' and '.join(sorted(method.__abstractmethods__))}")
+    return method(options)
