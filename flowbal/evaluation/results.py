@@ -119,22 +119,24 @@ def read_results(path: str | Path) -> list[Result]:
     return list(results.values())
 
 
+def over_seeds(results: Sequence[Result], k: int) -> Spread:
+    """Pass@k, over the sampling seeds."""
+    by_seed = defaultdict(list)
+    for result in results:
+        by_seed[result.seed].append(result.pass_at(k))
+    return Spread.of([fmean(scores) for scores in by_seed.values()])
+
+
 def summarize(results: Sequence[Result]) -> Summary:
     if not results:
         raise InputError("there are no evaluation results to summarize")
-    by_seed = defaultdict(list)
-    for result in results:
-        by_seed[result.seed].append(result)
     n = min(len(result.attempts) for result in results)
     attempts = [attempt for result in results for attempt in result.attempts]
     return Summary(
         problems=len({result.problem_id for result in results}),
-        seeds=len(by_seed),
+        seeds=len({result.seed for result in results}),
         attempts=n,
-        pass_at={
-            k: Spread.of([fmean(result.pass_at(k) for result in seed) for seed in by_seed.values()])
-            for k in sorted({2**power for power in range(n.bit_length())} | {n})
-        },
+        pass_at={k: over_seeds(results, k) for k in sorted({2**power for power in range(n.bit_length())} | {n})},
         mean_tokens=fmean(attempt.tokens for attempt in attempts),
         truncated_share=fmean(not attempt.finished for attempt in attempts),
     )
