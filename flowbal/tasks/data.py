@@ -4,6 +4,7 @@ import difflib
 import hashlib
 import json
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -168,7 +169,8 @@ def _merge(copies: list[tuple[Problem, int]]) -> tuple[list[Problem], int]:
     by_prompt: dict[bytes, list[tuple[Problem, int]]] = {}
     for problem, count in copies:
         # Without a gold answer, the other columns are what a reward function judges by.
-        identity = [problem.problem, problem.messages, None if problem.answer else json.dumps(problem.extra)]
+        judged_by = None if problem.answer else json.dumps(problem.extra)
+        identity = [_as_seen(problem.problem), problem.messages, judged_by]
         by_prompt.setdefault(_digest(identity), []).append((problem, count))
     merged, conflicting = {}, 0
     for key, versions in by_prompt.items():
@@ -187,10 +189,15 @@ def _digest(value: object) -> bytes:
     return hashlib.sha256(ascii(value).encode()).digest()
 
 
+def _as_seen(text: str) -> str:
+    """One spelling for texts that look the same."""
+    return unicodedata.normalize("NFC", text).replace("\xa0", " ")
+
+
 def _wording(problem: Problem) -> str:
     """Copies of a problem in different data sets differ in spacing, letter case and LaTeX delimiters."""
     turns = [turn["content"] for turn in problem.messages if turn["role"] != "system"]
-    text = "".join("".join([*turns, problem.problem]).casefold().split())
+    text = "".join(_as_seen("".join([*turns, problem.problem])).casefold().split())
     return re.sub(r"[${}]|\\[][()]", "", text).rstrip(".")
 
 

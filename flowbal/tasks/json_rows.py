@@ -36,10 +36,9 @@ def _values(text: IO[str]) -> Iterator[Any]:
         except json.JSONDecodeError as line_error:
             try:
                 yield from _decode(line + text.read())
-            except json.JSONDecodeError as error:
+            except json.JSONDecodeError as rest_error:
                 # Where a line of JSON Lines is cut short, the parser only stumbles on the next one.
-                if number > 1 and len(line.strip()) > 1:
-                    error = line_error
+                error = line_error if number > 1 and len(line.strip()) > 1 else rest_error
                 place = number + error.doc.count("\n", 0, min(error.pos, len(error.doc.rstrip())))
                 raise InputError(f"broken JSON on line {place}: {error.msg.removesuffix(' at')}") from None
 

@@ -10,8 +10,9 @@ from flowbal.tasks.grading.extract import last_boxed
 
 # Only these stock sentences go; a problem's own words about the form of its answer stay.
 _BOXING = (
-    r"(?:(?:please |let's )?(?:reason|think) step[ -]by[ -]step(?:,? and|\.) )?(?:please )?"
-    r"(?:put|output|give|write|present|return) (?:your|the) (?:final )?answer (?:with)?in(?:side)? \$?\\boxed\{\{?\}?\}\$?\.?"
+    r"\b(?:(?:please |let's )?(?:reason|think) step[ -]by[ -]step(?:,? and|\.) |(?<![\w,] ))(?:please )?"
+    r"(?:put|output|give|write|present|return) (?:your|the) (?:final )?answer (?:with)?in(?:side)? "
+    r"\$?\\boxed\{\{?\}?\}\$?\.?"
 )
 OPENING_INSTRUCTION = re.compile(
     r"Solve the following math problem step by step\. The last line of your response should be of the form "
@@ -19,7 +20,10 @@ OPENING_INSTRUCTION = re.compile(
     re.IGNORECASE,
 )
 CLOSING_INSTRUCTION = re.compile(
-    rf'(?:Remember to put your answer on its own line after "Answer:"\.|(?<![\w,] ){_BOXING})\Z', re.IGNORECASE
+    r'(?:Remember to put your answer on its own line after "Answer:"\.'
+    r"|让我们一步一步地思考。请以“Answer: .*"  # a second instruction inside the wrapper of some of DAPO's rows
+    rf"|{_BOXING})\Z",
+    re.IGNORECASE,
 )
 CLOSING_CHARACTERS = 160
 THOUSANDS = re.compile(r"-?[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
@@ -36,9 +40,13 @@ def read_problem(row: Row, columns: dict[str, Column], instruction: str, need_an
     question, earlier_turns, reply = _conversation(unpacked(cell_at(row, columns["problem"])))
     if not (question := bare_question(question)):
         raise UnusableRow("no problem")
+    if question.rstrip(":").casefold() in ("total", "totals", "grand total"):
+        raise UnusableRow("a spreadsheet's total")
     solutions = unpacked(cell_at(row, columns.get("solution")))
     solution = _text(solutions[0] if isinstance(solutions, list) and solutions else solutions) or reply
     answer, solution = _answer_and_solution(_text(unpacked(cell_at(row, columns.get("answer")))), solution)
+    if not answer and "answer" not in columns and len(solution.split()) == 1:
+        answer, solution = solution, ""  # some data sets call their bare answers solutions
     if need_answer and not answer:
         raise UnusableRow("no answer")
     name = _text(cell_at(row, columns.get("id")))
@@ -49,8 +57,8 @@ def bare_question(text: str) -> str:
     """Without a data set's own instruction on how to answer, which would repeat or contradict ours."""
     if opening := OPENING_INSTRUCTION.match(text):
         text = text[opening.end() :]
-    if closing := CLOSING_INSTRUCTION.search(text, max(0, len(text) - CLOSING_CHARACTERS)):
-        text = text[: closing.start()]
+    while closing := CLOSING_INSTRUCTION.search(text, max(0, len(text) - CLOSING_CHARACTERS)):
+        text = text[: closing.start()].rstrip()
     return text.strip(" \t\r\n")
 
 
@@ -90,9 +98,7 @@ def _turn(message: Any) -> dict[str, str]:
 def _answer_and_solution(answer: str, solution: str) -> tuple[str, str]:
     """Either cell may hold a bare answer, or working that ends in one."""
     stated, answer_working = _split_working(answer)
-    concluded, working = _split_working(solution)
-    if concluded is None and (solution == answer or len(solution.split(maxsplit=1)) == 1):
-        concluded, working = solution, ""
+    concluded, working = _split_working("" if solution == answer else solution)
     gold = (answer if stated is None else stated) or concluded or ""
     if dollars := re.fullmatch(r"(\$\$?)([^$]+)\1", gold):
         gold = dollars[2].strip()
@@ -106,6 +112,8 @@ def _split_working(text: str) -> tuple[str | None, str]:
     # A Markdown heading has the same marker, but text follows it.
     if marker and "\n" not in final and "\\boxed" not in final:
         return final.replace(",", "") if THOUSANDS.fullmatch(final) else final, working.strip()
-    if (boxed := last_boxed(text)) is None:
-        return None, text
-    return boxed.strip(), "" if text.strip("$. ") == f"\\boxed{{{boxed}}}" else text
+    pieces = re.split(r"(?=\\boxed\{)", text.strip("$. "))[1:] if text.lstrip("$ ").startswith("\\boxed{") else []
+    boxes = [last_boxed(piece) or "" for piece in pieces]
+    if boxes and all(piece.rstrip("$, ") == f"\\boxed{{{box}}}" for piece, box in zip(pieces, boxes, strict=True)):
+        return ", ".join(boxes), ""  # nothing but boxes: the parts of an answer, with no working
+    return last_boxed(text), text

@@ -116,6 +116,8 @@ def _parquet_rows(file: IO[bytes]) -> Iterator[Row]:
 def _hub_rows(hub_id: str, subset: str | None, choose_split: Callable[[list[str]], str]) -> Iterator[Row]:
     import datasets  # which has not run code from a data set since its version 4
 
+    # Talk to the hub alone, not to its download counter or its data set viewer.
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = datasets.config.USE_PARQUET_EXPORT = False
     try:
         splits = datasets.load_dataset(hub_id, subset)
     except Exception as error:  # the hub client, its HTTP library and the readers share no base class
