@@ -10,7 +10,7 @@ loss  = mean_i (tau (log Z + l_i(policy)) - E_i)^2
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,10 +22,12 @@ from flowbal.recipe.loader import validate
 from flowbal.recipe.methods import FlowBalanceOptions
 from flowbal.records import SUCCESS_REWARD
 
-Gain = TypeVar("Gain", float, Tensor)
+
+def hindsight_gain(options: FlowBalanceOptions, hindsight: Tensor, reference: Tensor) -> Tensor:
+    return (hindsight - reference).clamp(-options.gain_clip, options.gain_clip).mean()
 
 
-def energy(options: FlowBalanceOptions, advantage: float, gain: Gain) -> Gain:
+def energy(options: FlowBalanceOptions, advantage: float, gain: Tensor | float) -> Tensor | float:
     return options.eta_a * advantage + _gain_weight(options, advantage) * gain
 
 
@@ -69,8 +71,8 @@ class FlowBalance(Method[FlowBalanceOptions]):
         def log_ratio(index: int, logprobs: Tensor) -> Tensor:
             return (logprobs - prior[index]).sum() / outcome.lengths[index] ** options.rho
 
-        clip, guided = options.gain_clip, self._guided(options, outcome)
-        gains = {i: (scores.hindsight[i] - prior[i]).clamp(-clip, clip).mean() for i in cell if i in guided}
+        guided = self._guided(options, outcome)
+        gains = {i: hindsight_gain(options, scores.hindsight[i], prior[i]) for i in cell if i in guided}
         energies = {i: energy(options, signals[i], gains.get(i, 0.0)) for i in cell}
         log_z = torch.stack([energies[i] / options.tau - log_ratio(i, fitted[i]) for i in cell]).mean()
 
