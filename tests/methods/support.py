@@ -84,3 +84,13 @@ def learn(method, example, micro_batches=None):
                 terms.setdefault(name, []).extend(values.flatten().tolist())
     means = {name: sum(values) / len(values) for name, values in terms.items()}
     return Result(total, [leaf.grad for leaf in example.policy], example.head.grad.item(), means)
+
+
+def random_example(seed, lengths, **settings):
+    generator = torch.Generator().manual_seed(seed)
+    centres = [-1 - 2 * torch.rand(length, generator=generator, dtype=torch.float64) for length in lengths]
+    views = {
+        view: [centre - 0.6 * torch.rand(len(centre), generator=generator, dtype=torch.float64) for centre in centres]
+        for view in ("policy", "old", "reference", "hindsight", "sampled")
+    }
+    return Example(**views, **settings)

@@ -1,0 +1,5 @@
+# FlowBalance as in the paper's equations, the form that its proofs describe.
+extends: ../paper.yaml
+output_dir: runs/qwen3-4b/flowbalance_paper
+model: {name: Qwen/Qwen3-4B}
+method: {name: flowbalance, rho: 0, log_z_from: current, loss_scale: 0.5}

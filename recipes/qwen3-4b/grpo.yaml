@@ -1,0 +1,5 @@
+# GRPO with an asymmetric and a dual clip, and no KL term.
+extends: ../paper.yaml
+output_dir: runs/qwen3-4b/grpo
+model: {name: Qwen/Qwen3-4B}
+method: {name: grpo}
