@@ -13,7 +13,7 @@ from flowbal.tasks.grading.structure import FLIPPED, RELATION, coordinates, insi
 
 MAX_PARSED_CHARACTERS = 1000
 MAX_NESTING = 30
-SCALES = {"%": r"\frac{1}{100}", DEGREES: r"\frac{\pi}{180}"}
+SCALES = {"%": "100", DEGREES: r"\frac{180}{\pi}"}  # how many of the unit make 1
 
 # What a variable ranges over, as in "2k, where k is an integer". It counts only if both answers say it.
 _REMARK = re.compile(
@@ -97,7 +97,9 @@ def _same_member(gold: str, answer: str) -> bool:
         if variables[0] and variables[1]:  # f(x) = x is f(z) = z
             given = _renamed(given, variables[1][1], variables[0][1])
             answer_label = _renamed(answer_label, variables[1][1], variables[0][1])
-        if _squashed(gold_label).lower() != _squashed(answer_label).lower() and bool(variables[0]) == bool(variables[1]):
+        if _squashed(gold_label).lower() != _squashed(answer_label).lower() and bool(variables[0]) == bool(
+            variables[1]
+        ):
             return _same_relation(gold, answer)
     if len(split(expected, RELATION)) > 1:
         return _same_relation(gold, answer)
@@ -147,8 +149,8 @@ def _same_quantity(gold: str, answer: str) -> bool:
     if _same_scalar(expected, given):
         return True
     if gold_unit in SCALES:
-        return _same_scalar(rf"({expected})\cdot{SCALES[gold_unit]}", given)
-    return answer_unit in SCALES and _same_scalar(expected, rf"({given})\cdot{SCALES[answer_unit]}")
+        return _same_scalar(expected, rf"({given})\cdot{SCALES[gold_unit]}")
+    return answer_unit in SCALES and _same_scalar(rf"({expected})\cdot{SCALES[answer_unit]}", given)
 
 
 def _same_unit(first: str, second: str) -> bool:
@@ -168,8 +170,8 @@ def _same_scalar(gold: str, answer: str) -> bool:
     if ":" in gold and ":" in answer:  # as ratios, the times 4:30 and 2:15 would be equal
         terms = [split(text, ":")[::2] for text in (gold, answer)]
         return len(terms[0]) > 1 and _same_in_order(*terms)
-    return bool(same_value(*(text.replace(DEGREES, rf"\cdot{SCALES[DEGREES]}") for text in (gold, answer))))
+    return bool(same_value(*(text.replace(DEGREES, r"\frac{\pi}{180}") for text in (gold, answer))))
 
 
 def _squashed(text: str) -> str:
-    return re.sub(rf"(?<!\d) | (?!\d)|[{PROSE}]", "", text).replace("p.m", "pm").replace("a.m", "am").rstrip(".")
+    return re.sub(rf"(?<!\d) | (?!\d)|[{PROSE}]", "", text)

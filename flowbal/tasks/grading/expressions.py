@@ -12,6 +12,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import sympy
 from latex2sympy2_extended.latex2sympy2 import ConversionConfig, _Latex2Sympy
+from latex2sympy2_extended.symbols import get_symbol
 from sympy.core.function import AppliedUndef
 
 from flowbal.tasks.grading.numerals import plain_number
@@ -22,6 +23,8 @@ NEGLIGIBLE = sympy.Rational(1, 10**100)
 # The significant digits that a decimal needs before it may stand for a value such as 600/7.
 ROUNDED_GOLD_DIGITS = 3
 ROUNDED_ANSWER_DIGITS = 4
+# The parser would silently drop a base, a prime or a transpose, and would multiply two numbers side by side.
+_MISREAD = re.compile(r"\d ?_|[%']|\\prime|\^\{?T|(?<![_\d])\d+ \d")
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -79,17 +82,21 @@ def _parse(text: str) -> sympy.Expr | None:
         return sympy.Rational(*number.as_integer_ratio())
     if fraction := re.fullmatch(r"(-?)\\frac\{(\d+)\}\{(\d+)\}", text):  # common, and a hundred times faster so
         return sympy.Rational(int(fraction[1] + fraction[2]), int(fraction[3]))
-    if re.search(r"\d ?_|[%']|\\prime", text):  # the parser would drop these without a word
+    if _MISREAD.search(text):
         return None
+    if not re.search(r"\\int|\\frac\{d[^{}]*\}\{d ?[a-z]\}", text):  # elsewhere, "d n" is no differential
+        text = re.sub(r"(\\[a-zA-Z]+|_\{[^{}]*\}|_d|d_)|d", lambda token: token[1] or "{d}", text)
     parsed = _ExactParser(config=ConversionConfig(lowercase_symbols=False)).parse(text)
     if not isinstance(parsed, sympy.Expr) or parsed.has(sympy.Derivative):
         return None
     # In an answer, a(x - y) is a product.
     parsed = parsed.replace(
         lambda part: isinstance(part, AppliedUndef) and len(part.args) == 1,
-        lambda call: sympy.Symbol(call.name) * call.args[0],
+        lambda call: get_symbol(call.name, is_real=None) * call.args[0],
     )
-    return parsed.xreplace({sympy.Symbol("i"): sympy.I, sympy.Symbol("e"): sympy.E})
+    return parsed.xreplace(
+        {sympy.Symbol("i"): sympy.I, sympy.Symbol("e"): sympy.E, sympy.EulerGamma: sympy.Symbol("gamma")}
+    )
 
 
 def _values(*texts: str) -> Iterator[list[sympy.Expr]]:
@@ -122,7 +129,7 @@ def _equal(first: sympy.Expr, second: sympy.Expr) -> bool:
     if first == second:
         return True
     difference = first - second
-    if difference.is_Rational or not difference.is_finite:
+    if difference.is_Rational or difference.has(sympy.oo, -sympy.oo, sympy.nan):
         return difference == 0
     scale = min(1, abs(first.evalf()), abs(second.evalf())) or 1
     return bool(abs(difference.evalf(maxn=300)) < NEGLIGIBLE * scale)

@@ -12,7 +12,7 @@ _ANSWER_MARK = re.compile(
     re.IGNORECASE | re.MULTILINE,
 )
 # Elsewhere these are a heading, a choice or a thought in passing.
-_LAST_LINE_MARK = re.compile(r"^A:|####|(?i:answer(?: is\b:?|:))|答案[是为:\N{FULLWIDTH COLON}]+")
+_LAST_LINE_MARK = re.compile(r"(?m:^A:)|####|(?i:answer(?: is\b:?|:))|答案[是为:\N{FULLWIDTH COLON}]+")
 _STATEMENT = re.compile(r"[\s*]*(\$\$.*?\$\$|\\\[.*?\\\]|[^\n]*)", re.DOTALL)
 _NEXT_SENTENCE = re.compile(r"(?<=[.!]) (?=[A-Z][a-z ])")
 
@@ -23,7 +23,7 @@ def final_answer(response: str) -> str | None:
     boxes = [box.span() for box in _BOX.finditer(text)]
     marks = [mark.end() for mark in _ANSWER_MARK.finditer(text)]
     if not boxes:
-        marks += [mark.end() + text.rfind("\n") + 1 for mark in _LAST_LINE_MARK.finditer(text.rpartition("\n")[2])]
+        marks += [mark.end() for mark in _LAST_LINE_MARK.finditer(text, text.rfind("\n") + 1)]
         return _statement(text[max(marks) :]) if marks else None
     if marks and marks[-1] > boxes[-1][0]:
         statement = _statement(text[marks[-1] :])

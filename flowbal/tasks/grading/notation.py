@@ -33,7 +33,7 @@ _RULES = [
     (r"\t(?=ext|imes|heta|an|frac)", r"\\t"),
     (r"<sup>(.*?)</sup>", r"^{\1}"),
     # Spacing, sizing and delimiters
-    (r"(?<=\d)(?:,\\! ?|\{,\}|\\,)(?=\d{3})", ""),
+    (r"(?<=\d)(?:,\\! ?|\{,\}|\\,| )(?=\d{3}(?![\d/]))", ""),
     (r"\\(?:left|right|[bB]igg?[lr]?)(?![a-zA-Z])\.?|\\(?:display|text)style|\\(?:boxed|rm|bf)\b|\\?[$€£¥]", ""),
     (r"(\\\\)|\\[ ,;:!()\[\]]|\\q?quad|~|\s", r"\1 "),
     (r" +", " "),
@@ -46,6 +46,7 @@ _RULES = [
     (r"\\lt(?![a-z])", "<"),
     (r"\\gt(?![a-z])", ">"),
     (r"\\approx", "≈"),
+    (r"\\[lc]dots|\.\.\.", r"\\dots"),
     (r"\\mid(?![a-z])", "|"),
     (r"\\(?:emptyset|varnothing)|\\\{ ?\\\}", "∅"),
     (r"\\mathbb ?\{?R\}?(?![_^}])", r"(-\\infty,\\infty)"),
@@ -54,8 +55,11 @@ _RULES = [
     # Words
     (r"\\(?:text(?:bf|it|rm|normal)?|math(?:rm|bf|it)|mbox) ?\{", r"\\text{"),
     (r"\\text\{([ei]|[^{}a-zA-Z\u4e00-\u9fff]*)\}|\\operatorname\{(\w+)\}", r"\1\2"),
+    (r"(?<=\d)(?:\^\{?)?(?:\\text\{)?(?:st|nd|rd|th)\}*$", ""),
     (r"_\{?\\text\{ ?([^{}]*)\}\}?", r"_{\1}"),
     (r"\\text\{((?:[^{}]|\{[^{}]*\})*)\}", rf" {PROSE}\1 "),
+    (rf"{PROSE} *(?=-?\d)", ""),
+    (rf"(?i)(?<=:\d\d) *{PROSE}? *([ap])\.?m\b\.?", rf" {PROSE}\1m"),
     (rf",? *{PROSE}? *(?:(?<![a-zA-Z\\])(?:and|or)(?![a-zA-Z])|[或和])|;", ","),
     (rf"\^ ?(?:\\(?:text)?circ|\{{ ?\\circ ?\}})|\\degree|{PROSE}? *\bdegrees?\b", DEGREES),
     (rf"\\%|{PROSE}? *\bpercent\b", "%"),
@@ -64,6 +68,8 @@ _RULES = [
     # Arithmetic
     (rf"(\d+) ?{DEGREES} ?(\d+) ?(?:'|\^\{{\\prime\}})$", rf"(\1+\2/60){DEGREES}"),
     (r"\*\*", "^"),
+    (r"\\lg(?![a-z])", r"\\log_{10}"),
+    (r"\\sqrt\[([3579])\]\{-(\d+)\}", r"(-\\sqrt[\1]{\2})"),  # the real root
     (r"√", r"\\sqrt"),
     (r"(\\sqrt|\^) ?\(((?:[^()]|\([^()]*\))*)\)", r"\1{\2}"),
     (r"(\\sqrt|\^) ?(-?\d+(?:\.\d+)?)", r"\1{\2}"),

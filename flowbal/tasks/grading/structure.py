@@ -10,13 +10,14 @@ FLIPPED = str.maketrans("<>≤≥", "><≥≤")
 _NAME = r"(?:[a-zA-Z]|\\(?!infty|pi\b)[a-zA-Z]+)(?:_(?:\w|\{[^{}]*\}))?"
 _LABEL = re.compile(rf"(?:{_NAME} ?)+(?:\([\w ,]+\))?|\((?:{_NAME}, ?)+{_NAME}\)|{PROSE}[a-zA-Z ]+")
 _EXPONENT = r"\^\{-?\d\}"
+_UNIT_WORD = r"(?:(?!abc)(?=[a-z]*[aeiou])[a-z]{3,}|[ckm]m|[km]g|ml|ft|in|mph|lbs?)\b"  # and not a product, as in 4 xyz
 _UNITS = [
     re.compile(r"(\d[\dA-F.]*)(_\{?\d+\}?)"),  # a base
     re.compile(rf"([^%{DEGREES}]+?) ?(%|{DEGREES})[ {PROSE}a-zA-Z]*"),
     re.compile(rf"(.*?[^ {PROSE}]) ?({PROSE}(?:[^\W\d]|[ ./{PROSE}]|\\cdot|{_EXPONENT})+)"),
-    re.compile(rf"([^a-zA-Z]+|\\frac[^a-zA-Z]+) ((?:[a-z]{{3,}}|[ckm]m|[km]g|ml|ft|in)\b(?:[a-zA-Z /]|{_EXPONENT})*)"),
+    re.compile(rf"([^a-zA-Z]+|\\frac[^a-zA-Z]+) ({_UNIT_WORD}(?:[a-zA-Z /]|{_EXPONENT})*)"),
 ]
-_LEAD_IN = re.compile(rf"{PROSE}? ?((?:[a-zA-Z][a-z']+ )+)([-\d\\].*)")
+_LEAD_IN = re.compile(rf"{PROSE}? ?((?:[a-zA-Z][a-z']+ +){{2,}}|[A-Z][a-z ]{{2,}}[: ] *)(-?[\d\\].*)")
 # Words that change the number beside them.
 _NOT_A_UNIT = re.compile(
     r"\b(?:hundred|thousand|[mb]illion|trillion|dozen|half|halves|third|fourth|quarter|fifth|tenth|factorial|root"
