@@ -4,8 +4,6 @@ import json
 import random
 import re
 
-import pytest
-
 from flowbal.records import Problem
 from flowbal.tasks.data import load_problems
 from flowbal.tasks.grading.equivalence import math_reward
@@ -33,14 +31,13 @@ def surely_differ(first, second):
     return set(re.findall("[1-9]", first)) != set(re.findall("[1-9]", second))
 
 
-@pytest.mark.parametrize("sample", [40, pytest.param(None, marks=pytest.mark.long)])
-def test_gold_answers_match_themselves_and_no_other(shared_data, sample):
+def test_gold_answers_match_themselves_and_no_other(shared_data):
     files = sorted(path for path in (shared_data / "math").glob("*/*") if path.suffix in (".jsonl", ".parquet"))
     assert files
     for path in files:
         golds = [problem.answer for problem in load_problems(path).problems]
         random.Random(0).shuffle(golds)
-        for gold, other in list(zip(golds, golds[1:] + golds[:1], strict=True))[:sample]:
+        for gold, other in zip(golds, golds[1:] + golds[:1], strict=True):
             assert accepts(boxed(gold), gold), path
             assert accepts(boxed(rf"\displaystyle {gold}"), gold), path  # past the shortcut for equal strings
             assert not (surely_differ(gold, other) and accepts(boxed(other), gold)), (path, gold, other)

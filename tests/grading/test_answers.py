@@ -41,6 +41,8 @@ KINDS = [
     (r"\frac{\log 2}{\log 3}", r"\log_3 2", r"\log_2 3"),
     ("1+2i", r"(1+i)^2 + 1", "1-2i"),
     ("a(x-y)", "ax - ay", "ax - y"),
+    ("E_1 + E_2", "E_{2} + E_{1}", "2E_1"),
+    (r"8 \text{ in}^3", "8 cubic inches", r"8 \text{ in}^2"),
     ("xy - 1", "-1 + yx", "-1"),
     ("4 abc", "4cba", "4"),
     (r"\pi(x + 1)", r"\pi x + \pi", r"\pi x"),

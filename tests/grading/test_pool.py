@@ -83,10 +83,26 @@ def test_neither_slow_loading_nor_a_blocked_loop_trips_the_limit(tmp_path):
     assert asyncio.run(run()) == [1]
 
 
-def test_a_killed_worker_is_replaced_and_its_work_repeated(problem):
+@pytest.mark.skipif(sys.platform != "linux", reason="needs sched_setaffinity")
+def test_waiting_for_a_core_does_not_trip_the_limit(tmp_path):
+    (tmp_path / "crowded.py").write_text("""
+import os, time
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+def reward(response, problem):
+    end = time.process_time() + 0.2
+    while time.process_time() < end:
+        pass
+    return 1
+""")
+    rewards, _ = grade(f"{tmp_path}/crowded.py:reward", ["a"] * 5, SEVEN, workers=5, timeout_seconds=0.5)
+    assert rewards == [1] * 5
+
+
+@pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_lost_worker_is_replaced_and_its_work_repeated(problem, blow):
     with GraderPool(OBEDIENT, Grading(workers=1, timeout_seconds=60)) as pool:
         future = pool.submit("stall once", problem)
-        os.kill(busy_worker(problem), signal.SIGKILL)
+        os.kill(busy_worker(problem), blow)
         assert future.result() == 0.5
         assert (pool.timeouts, pool.restarts) == (0, 1)
 

@@ -155,9 +155,15 @@ def _same_quantity(gold: str, answer: str) -> bool:
 
 def _same_unit(first: str, second: str) -> bool:
     """Equal, or a word and its abbreviation: the same initial, and its letters in order."""
-    short, long = sorted((unit.replace("^2", "").removeprefix("square") for unit in (first, second)), key=len)
-    abbreviation = short[:1].isalpha() and len(long) > 2 and re.match(".*".join(map(re.escape, short)), long)
-    return short == long or bool(abbreviation)
+    spelled = (re.sub(r"^cubic(.+)", r"\1^3", re.sub(r"^sq(?:uare)?(.+)", r"\1^2", unit)) for unit in (first, second))
+    (short, _, short_power), (long, _, long_power) = (unit.partition("^") for unit in sorted(spelled, key=len))
+    abbreviation = short[:1].isalpha() and len(long) > 2 and short[0] == long[0] and _is_subsequence(short, long)
+    return short_power == long_power and (short == long or abbreviation)
+
+
+def _is_subsequence(short: str, long: str) -> bool:
+    letters = iter(long)
+    return all(letter in letters for letter in short)
 
 
 def _same_scalar(gold: str, answer: str) -> bool:

@@ -86,6 +86,8 @@ def _parse(text: str) -> sympy.Expr | None:
         return None
     if not re.search(r"\\int|\\frac\{d[^{}]*\}\{d ?[a-z]\}", text):  # elsewhere, "d n" is no differential
         text = re.sub(r"(\\[a-zA-Z]+|_\{[^{}]*\}|_d|d_)|d", lambda token: token[1] or "{d}", text)
+    # These are variables, where the parser expects Euler's constant and an exponent.
+    text = text.replace(r"\gamma", r"\text{small gamma}").replace("E_", r"\text{big E}_")
     parsed = _ExactParser(config=ConversionConfig(lowercase_symbols=False)).parse(text)
     if not isinstance(parsed, sympy.Expr) or parsed.has(sympy.Derivative):
         return None
@@ -94,9 +96,7 @@ def _parse(text: str) -> sympy.Expr | None:
         lambda part: isinstance(part, AppliedUndef) and len(part.args) == 1,
         lambda call: get_symbol(call.name, is_real=None) * call.args[0],
     )
-    return parsed.xreplace(
-        {sympy.Symbol("i"): sympy.I, sympy.Symbol("e"): sympy.E, sympy.EulerGamma: sympy.Symbol("gamma")}
-    )
+    return parsed.xreplace({sympy.Symbol("i"): sympy.I, sympy.Symbol("e"): sympy.E})
 
 
 def _values(*texts: str) -> Iterator[list[sympy.Expr]]:

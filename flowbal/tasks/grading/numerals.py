@@ -17,13 +17,13 @@ def plain_number(text: str) -> Decimal | None:
     return Decimal(f"{match[1]}e{match[2] or match[3] or 0}") if match else None
 
 
-def last_number(text: str) -> Decimal | None:
-    numbers = _NUMBER.findall(text.replace("\N{MINUS SIGN}", "-").replace("{,}", ",").replace(",\\!", ","))
-    return Decimal(numbers[-1].replace(",", "").replace("$", "")) if numbers else None
-
-
 def last_number_reward(response: str, problem: Problem) -> float:
-    gold = last_number(problem.answer)
-    if gold is None:
-        raise ValueError(f"last_number needs a number as the gold answer, not {problem.answer!r:.80}")
-    return float(last_number(after_thinking(response)) == gold)
+    gold = _numbers(problem.answer)
+    if len(gold) != 1:
+        raise ValueError(f"last_number needs one number as the gold answer, not {problem.answer!r:.80}")
+    return float(_numbers(after_thinking(response))[-1:] == gold)
+
+
+def _numbers(text: str) -> list[Decimal]:
+    numbers = _NUMBER.findall(text.replace("\N{MINUS SIGN}", "-").replace("{,}", ",").replace(",\\!", ","))
+    return [Decimal(number.replace(",", "").replace("$", "")) for number in numbers]

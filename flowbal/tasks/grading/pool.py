@@ -122,6 +122,7 @@ class GraderPool:
         try:
             process.ask((self._reward, sys.path), LOAD_LIMIT_SECONDS)
         except TimeoutError:
+            self._discard(slot)
             raise RunError(f"reward {self._reward} did not load within {LOAD_LIMIT_SECONDS:.0f} s") from None
         return process
 

@@ -57,10 +57,11 @@ class GraderProcess:
         tick = min(TICK_SECONDS, limit_seconds)
         spent, cpu_before = 0.0, None
         while not self._connection.poll(tick):
-            if self._process.poll() is not None:  # a forked child of the reward function may hold the pipe open
+            status = self._process.status()
+            if status in (psutil.STATUS_ZOMBIE, psutil.STATUS_STOPPED):  # lost, though the pipe is still open
                 raise EOFError
             cpu = sum(self._process.cpu_times()[:2])
-            if self._process.status() != psutil.STATUS_RUNNING or cpu_before is None:
+            if status != psutil.STATUS_RUNNING or cpu_before is None:
                 spent += tick
             else:
                 spent += min(tick, cpu - cpu_before)
