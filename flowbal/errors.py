@@ -1,4 +1,4 @@
-"""The two ways in which flowbal fails on purpose."""
+"""The ways in which flowbal fails on purpose."""
 
 
 class InputError(ValueError):
@@ -7,3 +7,11 @@ class InputError(ValueError):
 
 class RunError(RuntimeError):
     """A run cannot go on. The command line prints the message and exits with status 1."""
+
+
+class Fault(Exception):
+    """A worker died, failed or hung. The run replaces it, and gives up only if faults keep coming."""
+
+
+class SamplerFault(Fault):
+    """A fault that leaves the learners unharmed."""

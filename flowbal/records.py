@@ -48,3 +48,31 @@ class Group:
     responses: list[Response] = field(default_factory=list)  # by sample index
     hindsight_prompts: list[Tokens] = field(default_factory=list)  # one for each distinct context
     context_source: str | None = None  # solution, success or answer
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    max_tokens: int
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """Asks a sampler for one response."""
+
+    prompt: Tokens
+    sampling: Sampling
+    seed: int
+    priority: int = 0  # lower goes first
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    """The longest sequences that a run can meet, in tokens."""
+
+    prompt_tokens: int
+    hindsight_tokens: int
+    response_tokens: int
+    sampler_tokens: int  # prompt and response together, evaluation included

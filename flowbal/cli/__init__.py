@@ -41,8 +41,8 @@ def main(argv: list[str] | None = None) -> int:
     except (InputError, RunError) as error:
         print(f"flowbal: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
-    except KeyboardInterrupt:
-        print("flowbal: interrupted", file=sys.stderr)
+    except KeyboardInterrupt as stop:
+        print(f"flowbal: {str(stop) or 'interrupted'}", file=sys.stderr)
         return 1
     except BrokenPipeError:  # as in `flowbal data --json | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -8,7 +8,7 @@ from flowbal.recipe.base import Section
 from flowbal.recipe.data import Source
 from flowbal.recipe.methods import AnyMethodOptions, FlowBalanceOptions
 
-FP8_IMPORTANCE_CAP = 2.0
+IMPORTANCE_CAP = 2.0
 LORA_TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 LoraTarget = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
@@ -16,7 +16,7 @@ LoraTarget = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_pr
 class Lora(Section):
     rank: int = Field(32, ge=1, le=512)
     """The adapter's rank."""
-    alpha: float = Field(32, gt=0)
+    alpha: float = Field(32.0, gt=0)
     """The adapter's output is scaled by `alpha / rank`."""
     targets: list[LoraTarget] = Field(default=list(LORA_TARGETS), min_length=1)  # type: ignore[arg-type]
     """The projections that get an adapter."""
@@ -25,8 +25,8 @@ class Lora(Section):
 class Model(Section):
     name: str = Field(min_length=1)
     """A hub id or a folder: a Qwen3, Qwen2.5 or Llama-family model with a chat template."""
-    dtype: Literal["bfloat16", "float32"] = "bfloat16"
-    """The type of the passes. Master weights and accumulated gradients are float32 either way."""
+    dtype: Literal["auto", "bfloat16", "float32"] = "auto"
+    """Of the passes; master weights and summed gradients are always float32. `auto`: bfloat16 if the chip has it."""
     lora: Lora | None = None
     """Train an adapter instead of the full weights."""
     thinking: bool = True
@@ -40,7 +40,7 @@ class Data(Section):
 class Grading(Section):
     workers: int | None = Field(None, ge=1, le=256)
     """Grader processes. By default half the driver's cores, at most 16."""
-    timeout_seconds: float = Field(5, gt=0)
+    timeout_seconds: float = Field(5.0, gt=0)
     """A response that takes longer to grade gets reward 0, and is counted."""
 
 
@@ -146,7 +146,7 @@ class Eval(Section):
 
 class Checkpoint(Section):
     every: int = Field(10, ge=0)
-    """Steps between checkpoints. The last step is saved too. 0 saves only when the run is told to stop."""
+    """Steps between checkpoints. A run also saves at its end and when told to stop; with 0, only then."""
     keep: int = Field(2, ge=1)
     """How many of the newest checkpoints stay."""
 
@@ -154,15 +154,17 @@ class Checkpoint(Section):
 class Cluster(Section):
     address: str | None = None
     """A running Ray cluster (`auto`, or `host:port`). By default `RAY_ADDRESS`, or else a private one on loopback."""
+    device: Literal["auto", "cuda", "cpu"] = "auto"
+    """`auto` uses GPUs if the cluster has any when the run starts."""
     placement: Literal["auto", "shared", "separate"] = "auto"
     """Whether samplers and learners take turns on the same devices. `auto` separates them if there are enough GPUs."""
-    schedule_timeout_seconds: float = Field(120, gt=0)
+    schedule_timeout_seconds: float = Field(120.0, gt=0)
     """How long to wait for the cluster to offer the resources."""
-    hang_timeout_seconds: float = Field(3600, gt=0)
-    """A start, step, evaluation or save that takes longer counts as a hang, and the workers are restarted."""
+    hang_timeout_seconds: float = Field(3600.0, gt=0)
+    """Waiting longer for a start, a group, a pass or a save counts as a hang, and the workers are restarted."""
     max_restarts: int = Field(3, ge=0)
     """Faults in a row, with no new step finished between them, before the run gives up."""
-    sync_bucket_megabytes: float = Field(256, gt=0)
+    sync_bucket_megabytes: float = Field(256.0, gt=0)
     """Weights travel in buckets of this size, two at a time. A larger tensor is a bucket by itself."""
 
 
@@ -219,5 +221,7 @@ class Recipe(Section):
             raise ValueError("rollout.tensor_parallel and rollout.kv_cache_dtype need rollout.engine=vllm")
         if rollout.kv_cache_dtype == "fp8":
             self.learner.recompute_old = True
-            self.method.importance_cap = self.method.importance_cap or FP8_IMPORTANCE_CAP
+        if rollout.kv_cache_dtype == "fp8" or (self.learner.recompute_old and rollout.max_staleness):
+            # Recomputed old log-probs no longer say what sampled the tokens, so the weight has to.
+            self.method.importance_cap = self.method.importance_cap or IMPORTANCE_CAP
         return self

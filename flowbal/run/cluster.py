@@ -1,0 +1,102 @@
+"""Joins the recipe's Ray cluster, or starts a private one that talks to nothing beyond loopback."""
+
+import logging
+import os
+import secrets
+import signal
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from unittest.mock import patch
+
+import psutil
+import ray
+from ray._private import ray_constants
+
+from flowbal.errors import InputError
+from flowbal.recipe.schema import Recipe
+
+PRIVATE_CPUS = 64  # logical: nothing is started for them, and placement never waits for one
+PRIVATE_OBJECT_STORE_BYTES = 2 << 30
+
+
+@dataclass(frozen=True)
+class Connection:
+    private_folder: str | None  # set if the cluster is this machine alone, and this run's own
+    gpus: int
+
+
+@contextmanager
+def connect(recipe: Recipe) -> Iterator[Connection]:
+    address, folder = recipe.cluster.address or os.environ.get("RAY_ADDRESS"), None
+    with ExitStack() as stack:
+        if not ray.is_initialized():
+            if threading.current_thread() is threading.main_thread():  # Ray puts in a handler, and leaves it there
+                stack.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
+            if address:
+                _join(address)
+                stack.callback(ray.shutdown)
+            else:
+                folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="flowbal-", ignore_cleanup_errors=True))
+                _start_private(Path(folder), stack)
+                stack.callback(_end_private)
+        yield Connection(folder, int(ray.cluster_resources().get("GPU", 0)))
+
+
+def _join(address: str) -> None:
+    try:
+        ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+    except (ConnectionError, ValueError) as error:
+        raise InputError(f"cluster.address: no Ray cluster answers at {address}: {error}") from None
+
+
+def _start_private(folder: Path, stack: ExitStack) -> None:
+    # Even with usage statistics off, Ray asks the clouds' metadata servers where it is, unless HOME has this file.
+    (folder / "ray_bootstrap_config.yaml").write_text("{}")
+    # Ray reads its token once for each process, so the first one stays.
+    os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+    settings = {
+        "RAY_AUTH_MODE": "token",
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this is what keeps Ray on 127.0.0.1
+        "RAY_enable_worker_prestart": "0",
+        "RAY_prestart_worker_first_driver": "0",
+    }
+    stack.enter_context(patch.dict(os.environ, settings))
+    stack.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
+    with patch.dict(os.environ, HOME=str(folder)), _deaf_to_sigterm():
+        ray.init(
+            "local",
+            num_cpus=PRIVATE_CPUS,
+            object_store_memory=PRIVATE_OBJECT_STORE_BYTES,
+            include_dashboard=False,
+            log_to_driver=False,
+            logging_level=logging.ERROR,
+            _node_ip_address="127.0.0.1",
+            _temp_dir=str(folder),
+        )
+
+
+@contextmanager
+def _deaf_to_sigterm() -> Iterator[None]:
+    """Processes started in here stay deaf. Schedulers signal a job's every process, and ours must live to save."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _end_private() -> None:
+    daemons = [psutil.Process(process.pid) for _, process in ray._private.worker._global_node.live_processes()]
+    processes = daemons + [child for daemon in daemons for child in daemon.children(recursive=True)]
+    ray._private.worker._global_node.kill_all_processes = lambda **_: None  # it would wait for SIGTERM to be heard
+    ray.shutdown()
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    psutil.wait_procs(daemons, timeout=10)

@@ -1,0 +1,181 @@
+"""A run's workers, as one: starts them, keeps their weights in step, and replaces samplers that fail."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+import ray
+
+from flowbal.errors import Fault, SamplerFault
+from flowbal.model.files import ModelFiles
+from flowbal.recipe.schema import Recipe
+from flowbal.records import Group, Limits
+from flowbal.rollout.pool import SamplerPool
+from flowbal.run.cluster import Connection
+from flowbal.run.layout import lay_out, settle
+from flowbal.run.placement import Placement
+from flowbal.run.remote import Worker
+from flowbal.run.watch import Stopped, Watch
+from flowbal.sync.service import WeightSync
+
+T = TypeVar("T")
+
+
+class Fleet:
+    def __init__(
+        self, recipe: Recipe, files: ModelFiles, limits: Limits, connection: Connection, watch: Watch, learners: int
+    ) -> None:
+        self.layout = lay_out(recipe, connection.gpus, connection.private_folder is not None, learners)
+        self.recipe = recipe = settle(recipe, self.layout.device)
+        self.files, self.limits, self.connection, self.watch = files, limits, connection, watch
+        self.pool = SamplerPool(recipe.rollout.workers, recipe.rollout.max_sequences, recipe.deterministic)
+        self.learners: list[Worker] = []
+        self.version = 0
+        self.adapter: bytes | None = None  # for samplers that have no learners
+        self.stop = asyncio.wrap_future(watch.stop)
+
+    def describe(self) -> str:
+        layout, recipe = self.layout, self.recipe
+        return (
+            f"learners {len(layout.learners)}, {recipe.rollout.engine} samplers {len(layout.samplers)}, "
+            f"{recipe.model.dtype} on {'shared' if layout.shared else 'separate'} {layout.device} devices"
+        )
+
+    @asynccontextmanager
+    async def started(self, logs: Path, version: int = 0, checkpoint: Path | None = None) -> AsyncIterator[None]:
+        """The samplers end up running, with the learners' weights."""
+        timeout = self.recipe.cluster.schedule_timeout_seconds
+        self.placement, self.version = Placement(self.layout, self.connection, timeout, logs), version
+        logs.mkdir(exist_ok=True)
+        try:
+            starting = asyncio.ensure_future(self._start(checkpoint))
+            await self._first_of([starting, self.stop])
+            if not starting.done():
+                raise Stopped
+            starting.result()
+            yield
+        finally:
+            self.placement.release()
+
+    async def finished(self, futures: Iterable["asyncio.Future[T]"]) -> AsyncIterator[list[T]]:
+        """Yields results as they come, all that are ready at once. Meanwhile, lost samplers are replaced."""
+        pending = list(futures)
+        while pending:
+            await self._first_of([*pending, self.stop, self.pool.fault])
+            if self.stop.done():
+                raise Stopped
+            if self.pool.fault.done():
+                await self._mend(self._nothing)
+            done, pending = [f for f in pending if f.done()], [f for f in pending if not f.done()]
+            if done:
+                yield [future.result() for future in done]
+
+    async def feed(self, step: int, groups: Sequence[Group]) -> None:
+        without_text = [replace(g, responses=[replace(r, text="") for r in g.responses]) for g in groups]
+        await self.on_learners("feed", step, ray.put(without_text))
+
+    async def on_learners(self, method: str, *arguments: Any) -> Any:
+        """Returns rank 0's result."""
+        calls = asyncio.gather(*(getattr(learner, method)(*arguments) for learner in self.learners))
+        return (await self._in_time(calls))[0]
+
+    async def make_way(self) -> None:
+        """Samplers hand their devices to the learners, until the next `publish`."""
+        self.pool.set_paused(True)
+        await self._mend(lambda: asyncio.gather(*(sampler.pause(True) for sampler in self._samplers())))
+
+    async def publish(self, version: int) -> None:
+        self.version = version
+        self.pool.set_paused(True)
+        await self._mend(self._publish)
+        self.pool.set_paused(False)
+
+    async def _start(self, checkpoint: Path | None) -> None:
+        # A sampler takes what memory it finds, so on shared GPUs the learners go first.
+        in_turn = self.layout.shared and self.layout.device == "cuda"
+        learners = asyncio.ensure_future(self._start_learners(checkpoint))
+        if in_turn:
+            await learners
+        await asyncio.gather(learners, self._start_samplers())
+        await self._connect()
+        await self._publish()
+
+    async def _start_learners(self, checkpoint: Path | None) -> None:
+        async def start(rank: int) -> Worker:
+            learner = await self.placement.spawn("learner", rank, self.layout.learners[rank])
+            await learner.build(self.recipe, self.files, rank, self.layout.device)
+            return learner
+
+        self.learners = await asyncio.gather(*map(start, range(len(self.layout.learners))))
+        if self.learners:
+            store = await self._host_store()
+            self.traits = await self.on_learners("start", store, self.limits, self.layout.shared, checkpoint)
+
+    async def _start_samplers(self) -> None:
+        async def start(replica: int) -> None:
+            sampler = await self.placement.spawn("sampler", replica, self.layout.samplers[replica])
+            await sampler.build(self.recipe, self.files, self.limits, self.layout.device, self.layout.shared)
+            await sampler.start()
+            sampler.starting = False
+            self.pool.enlist(replica, sampler)
+
+        await asyncio.gather(*(start(i) for i in range(self.pool.replicas) if i not in self.pool.samplers))
+
+    async def _connect(self) -> None:
+        recipe = self.recipe
+        self.sync = WeightSync(self.learners, recipe.model.dtype, bool(recipe.model.lora), recipe.rollout.tensor_parallel)
+        if self.learners and not recipe.model.lora:
+            if self.layout.shared:
+                await self.sync.share(self._samplers(), self.layout.neighbours())
+            else:
+                await self.sync.broadcast(self._samplers(), await self._host_store())
+
+    async def _publish(self) -> None:
+        if self.learners:
+            await self.sync.publish(self._samplers(), self.version)
+        else:
+            await asyncio.gather(*(sampler.finish_update(0, self.adapter) for sampler in self._samplers()))
+
+    async def _mend(self, action: Callable[[], Awaitable[Any]]) -> None:
+        """Does `action` with a full set of samplers that have the current weights."""
+        while True:
+            if self.pool.fault.done():
+                self.watch.report(self.pool.fault.result())
+                for worker in self.placement.workers:
+                    if worker.role == "sampler" and worker not in self.pool.load:
+                        worker.kill()
+                # A fault in here is not caught: it restarts the whole fleet.
+                for stage in (self._start_samplers, self._connect, self._publish):
+                    await self._in_time(stage())
+            try:
+                await self._in_time(action())
+                return
+            except SamplerFault as fault:
+                # The others may be stuck half way through a broadcast, so they all go.
+                for sampler in list(self.pool.load):
+                    self.pool.discharge(sampler, fault)
+
+    async def _nothing(self) -> None:
+        pass
+
+    async def _host_store(self) -> str:
+        return await self.learners[0].host_store(self.connection.private_folder or self.learners[0].address)
+
+    def _samplers(self) -> list[Worker]:
+        if len(self.pool.samplers) < self.pool.replicas:
+            raise self.pool.fault.result()
+        return [self.pool.samplers[replica] for replica in range(self.pool.replicas)]
+
+    async def _in_time(self, awaitable: Awaitable[T]) -> T:
+        future = asyncio.ensure_future(awaitable)
+        await self._first_of([future])
+        return future.result()
+
+    async def _first_of(self, futures: Sequence["asyncio.Future[Any]"]) -> None:
+        seconds = self.recipe.cluster.hang_timeout_seconds
+        done, _ = await asyncio.wait(futures, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+        if not done:
+            raise Fault(f"no worker has answered for {seconds:g} s (cluster.hang_timeout_seconds)")

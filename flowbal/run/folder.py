@@ -1,0 +1,137 @@
+"""A run's folder: who may write it, which recipe it belongs to, and its metrics and samples."""
+
+import json
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from flowbal.errors import InputError
+from flowbal.evaluation.results import read_lines
+from flowbal.recipe.changes import harmful_changes
+from flowbal.recipe.loader import dump_recipe, load_recipe
+from flowbal.recipe.schema import Recipe
+from flowbal.records import Group
+from flowbal.run.checkpoints import Checkpoints, step_name, step_of
+from flowbal.storage import flush_to_disk, remove_folder, write_whole
+
+FORMAT = "1"
+PACKAGES = ("flowbal", "torch", "transformers", "vllm", "deepspeed", "ray", "peft")
+SAMPLED_GROUPS = 2
+
+
+@contextmanager
+def locked(path: Path, key: str) -> Iterator[None]:
+    """The lock dies with its process, so a crash leaves none behind."""
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(path / ".lock", blocking=False)
+        lock.acquire()
+    except Timeout:
+        raise InputError(f"{key}: another process is writing {path}") from None
+    except OSError as error:
+        raise InputError(f"{key}: cannot write {path}: {error.strerror}") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def holds_files(path: Path) -> bool:
+    return path.is_dir() and any(not entry.name.startswith(".") for entry in path.iterdir())
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path, self.metrics_path, self.model = path, path / "metrics.jsonl", path / "model"
+        self.checkpoints = Checkpoints(path / "checkpoints")
+
+    def recipe(self) -> Recipe | None:
+        """None unless a run made this folder."""
+        file = self.path / "recipe.yaml"
+        recipe = load_recipe(file) if file.is_file() else None
+        if recipe is None or "format" not in recipe.versions:
+            return None
+        if recipe.versions["format"] != FORMAT:
+            raise InputError(f"{self.path} has format {recipe.versions['format']}; this flowbal reads {FORMAT}")
+        return recipe
+
+    def check(self, recipe: Recipe) -> None:
+        """Refuses a folder that is someone else's, or another recipe's."""
+        earlier = self.recipe()
+        if earlier is None and holds_files(self.path):
+            raise InputError(f"output_dir: {self.path} holds files and is not a run's folder; choose another")
+        newest = self.checkpoints.newest()
+        if earlier is not None and (newest or any(row["step"] for row in self.metrics())):
+            if changes := harmful_changes(earlier, recipe):
+                raise InputError(
+                    f"output_dir: {self.path} holds a run with other settings: {'; '.join(changes)}. "
+                    "Choose another output_dir, or remove that folder"
+                )
+            if newest and newest.step > recipe.steps:
+                raise InputError(f"steps: {self.path} has already trained {newest.step} steps")
+            if not newest and self.model.exists():
+                raise InputError(f"output_dir: {self.path} holds a trained model, but no checkpoint to go on from")
+
+    def write_recipe(self, recipe: Recipe) -> Recipe:
+        versions = {"format": FORMAT} | {package: version(package) for package in PACKAGES}
+        recipe = recipe.model_copy(update={"versions": versions})
+        write_whole(self.path / "recipe.yaml", dump_recipe(recipe))
+        return recipe
+
+    def metrics(self) -> list[dict[str, Any]]:
+        return [row for _, row in read_lines(self.metrics_path)]
+
+    def rewind(self, step: int | None) -> None:
+        """Forgets what came after a checkpoint, or everything, since it is about to happen again."""
+        last = -1 if step is None else step
+        self._rewrite([row for row in self.metrics() if row["step"] <= last])
+        for path in self.path.glob("samples/step-*.jsonl"):
+            if step_of(path) > last:
+                path.unlink()
+        for path in self.path.glob("eval/step-*"):
+            if step_of(path) > last:
+                remove_folder(path)
+
+    def append_metrics(self, row: dict[str, Any]) -> None:
+        with self.metrics_path.open("a") as file:
+            file.write(_line(row))
+        flush_to_disk(self.metrics_path)  # a checkpoint must never be ahead of its metrics
+
+    def amend_metrics(self, step: int, metrics: dict[str, Any]) -> None:
+        rows = {row["step"]: row for row in self.metrics()}
+        rows[step] = rows.get(step, {"step": step}) | metrics
+        self._rewrite(list(rows.values()))
+
+    def eval_folder(self, step: int) -> Path:
+        return self.path / "eval" / step_name(step)
+
+    def write_samples(self, step: int, groups: Sequence[Group]) -> list[dict[str, Any]]:
+        rows = [
+            {
+                "problem_id": group.problem.id,
+                "problem": group.problem.problem,
+                "answer": group.problem.answer,
+                "response": response.text,
+                "reward": response.reward,
+                "tokens": len(response.tokens),
+                "finished": response.finished,
+            }
+            for group in groups[:SAMPLED_GROUPS]
+            for response in group.responses
+        ]
+        (self.path / "samples").mkdir(exist_ok=True)
+        (self.path / "samples" / f"{step_name(step)}.jsonl").write_text("".join(map(_line, rows)))
+        return rows
+
+    def _rewrite(self, rows: list[dict[str, Any]]) -> None:
+        write_whole(self.metrics_path, "".join(map(_line, rows)))
+
+
+def _line(row: dict[str, Any]) -> str:
+    """JSON has no NaN."""
+    return json.dumps({k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in row.items()}) + "\n"

@@ -1,0 +1,60 @@
+"""The figures of a step that the driver can work out itself."""
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from statistics import fmean
+
+from flowbal.evaluation.results import Summary
+from flowbal.records import Group
+
+
+class Stopwatch:
+    def __init__(self) -> None:
+        self.started = time.perf_counter()
+        self.seconds: dict[str, float] = defaultdict(float)
+
+    @contextmanager
+    def __call__(self, part: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self.seconds[part] += time.perf_counter() - start
+
+    def metrics(self, sampler_busy_seconds: float, tokens: float) -> dict[str, float]:
+        total = time.perf_counter() - self.started
+        return {
+            "time/step": total,
+            "time/wait": total - sum(self.seconds.values()),  # for samplers and graders
+            **{f"time/{part}": seconds for part, seconds in self.seconds.items()},
+            "time/tokens_per_second": tokens / total,
+            "idle/samplers": max(0.0, 1 - sampler_busy_seconds / total),
+            "idle/learners": 1 - self.seconds["learn"] / total,
+        }
+
+
+def rollout_metrics(step: int, groups: Sequence[Group]) -> dict[str, float]:
+    responses = [response for group in groups for response in group.responses]
+    tokens = sum(len(response.tokens) for response in responses)
+    sources = Counter(group.context_source for group in groups if group.context_source)
+    return {
+        "reward/mean": fmean(response.reward for response in responses),
+        "reward/mixed_share": fmean(len({response.reward for response in group.responses}) > 1 for group in groups),
+        "response/tokens": tokens,
+        "response/mean_tokens": tokens / len(responses),
+        "response/truncated_share": fmean(not response.finished for response in responses),
+        "response/max_staleness": step - 1 - min(int(response.versions[0]) for response in responses),
+        # Minus the log-prob of a sampled token is an unbiased estimate, and covers responses that no pass sees.
+        "policy/entropy": -sum(float(response.logprobs.sum()) for response in responses) / tokens,
+        **{f"hindsight/{source}_share": count / len(groups) for source, count in sources.items()},
+    }
+
+
+def eval_metrics(summaries: dict[str, Summary]) -> dict[str, float]:
+    metrics = {"eval/accuracy": fmean(summary.accuracy.mean for summary in summaries.values())}
+    for name, summary in summaries.items():
+        metrics[f"eval/{name}/accuracy"] = summary.accuracy.mean
+        metrics[f"eval/{name}/mean_tokens"] = summary.mean_tokens
+        metrics[f"eval/{name}/truncated_share"] = summary.truncated_share
+        metrics |= {f"eval/{name}/pass@{k}": spread.mean for k, spread in summary.pass_at.items() if k > 1}
+    return metrics

@@ -1,0 +1,82 @@
+"""`flowbal train`: checks the recipe and its folder, then runs the loop until it ends, through any faults."""
+
+import logging
+from pathlib import Path
+
+from flowbal.errors import RunError
+from flowbal.recipe.loader import RecipeLike, load_recipe
+from flowbal.recipe.schema import Recipe
+from flowbal.run.export import exported_step, write_model
+from flowbal.run.folder import RunFolder, locked
+from flowbal.run.inputs import pin_files, read_inputs
+from flowbal.run.watch import Watch
+from flowbal.tasks.grading.pool import GraderPool
+
+log = logging.getLogger(__name__)
+
+
+def train(recipe: RecipeLike, *overrides: str) -> Path:
+    """Trains or resumes a recipe, and returns the run's folder. `overrides` are `key=value`."""
+    settings = pin_files(load_recipe(recipe, overrides))
+    folder = RunFolder(Path(settings.output_dir))
+    folder.check(settings)
+    with locked(folder.path, "output_dir"):
+        try:
+            if not _is_trained(settings, folder):
+                _train(settings, folder)
+            checkpoint = folder.checkpoints.newest()
+            assert checkpoint is not None
+            if exported_step(folder.model) != checkpoint.step:
+                write_model(checkpoint, folder.model, merge=False, base=settings.model.name)
+        except OSError as error:
+            raise RunError(f"{error}. The last checkpoint is whole; the same command resumes") from error
+    log.info("the trained model is in %s", folder.model)
+    return folder.path
+
+
+def _is_trained(recipe: Recipe, folder: RunFolder) -> bool:
+    checkpoint, earlier = folder.checkpoints.newest(), folder.recipe()
+    if checkpoint is None or earlier is None or checkpoint.step < recipe.steps:
+        return False
+    # Under another name, the model and the problems have yet to show that they are the same.
+    if (earlier.model.name, earlier.data.train.source) != (recipe.model.name, recipe.data.train.source):
+        return False
+    wants_eval = recipe.eval.every and recipe.eval.data
+    return not wants_eval or any(row["step"] == recipe.steps and "eval/accuracy" in row for row in folder.metrics())
+
+
+def _train(recipe: Recipe, folder: RunFolder) -> None:
+    with GraderPool(recipe.reward, recipe.grading) as graders:
+        inputs = read_inputs(recipe)
+        fingerprints = {"model.name": inputs.files.fingerprint(), "data.train": inputs.stream.fingerprint()}
+        if checkpoint := folder.checkpoints.newest():
+            checkpoint.check(fingerprints)
+        recipe = folder.write_recipe(recipe)
+
+        # Ray takes a second to import, which a bad recipe should not have to wait for.
+        from flowbal.rollout.groups import Rollouts
+        from flowbal.run.cluster import connect
+        from flowbal.run.dashboard import Dashboard
+        from flowbal.run.fleet import Fleet
+        from flowbal.run.loop import Loop
+        from flowbal.tasks.hindsight import HindsightPrompter
+
+        async def attempt() -> None:
+            await graders.ready()
+            checkpoint = folder.checkpoints.newest()
+            step = checkpoint.step if checkpoint else 0
+            folder.rewind(checkpoint and step)
+            fleet = Fleet(recipe, inputs.files, inputs.limits, connection, watch, recipe.learner.workers)
+            log.info("%s at step %d: %s", "resuming" if checkpoint else "starting", step, fleet.describe())
+            async with fleet.started(folder.path / "logs", step, checkpoint and checkpoint.path):
+                limit, own_context = inputs.limits.hindsight_tokens, fleet.traits["own_context"]
+                hindsight = HindsightPrompter(inputs.prompter, recipe.hindsight, limit, own_context)
+                rollouts = Rollouts(
+                    recipe, inputs.stream, fleet.pool, graders, hindsight if fleet.traits["uses_hindsight"] else None
+                )
+                rollouts.restore(checkpoint.waiting_groups() if checkpoint else [])
+                await Loop(recipe, inputs, fleet, rollouts, folder, dashboard, fingerprints, step, step).run()
+
+        watch = Watch(recipe.cluster.max_restarts)
+        with connect(recipe) as connection, Dashboard(recipe) as dashboard:
+            watch.supervise(attempt)

@@ -1,0 +1,51 @@
+"""Writes that a crash cannot leave half done."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+def flush_to_disk(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_whole(path: Path, text: str) -> None:
+    draft = _aside(path, "partial")
+    draft.write_text(text, encoding="utf-8")
+    flush_to_disk(draft)
+    draft.replace(path)
+
+
+@contextmanager
+def whole_folder(path: Path) -> Iterator[Path]:
+    """Yields a draft folder, which takes the place of `path` once the block has ended well."""
+    draft = _aside(path, "partial")
+    shutil.rmtree(draft, ignore_errors=True)
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+        for file in (*draft.iterdir(), draft):
+            flush_to_disk(file)
+        remove_folder(path)
+        draft.rename(path)
+        flush_to_disk(path.parent)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def remove_folder(path: Path) -> None:
+    """It loses its name first, so that nobody mistakes the remains for the whole."""
+    if path.exists():
+        remains = _aside(path, "removed")
+        shutil.rmtree(remains, ignore_errors=True)
+        shutil.rmtree(path.rename(remains))
+
+
+def _aside(path: Path, state: str) -> Path:
+    return path.with_name(f".{path.name}.{state}")
