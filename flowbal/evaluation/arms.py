@@ -8,17 +8,11 @@ from typing import Any
 
 from flowbal.errors import InputError
 from flowbal.evaluation.runs import Run
+from flowbal.recipe.changes import is_resource
 from flowbal.recipe.loader import flatten
 from flowbal.recipe.schema import Recipe
 
 BOOKKEEPING = {"seed", "output_dir", "wandb", "versions", "checkpoint", "profile_step"}
-# These change how fast a run goes, not what it learns. Each is a key or the start of several.
-RESOURCES = (
-    *("cluster.", "grading.workers", "deterministic"),
-    *("rollout.workers", "rollout.engine", "rollout.tensor_parallel", "rollout.max_sequences", "rollout.gpu_memory"),
-    *("learner.workers", "learner.zero_stage", "learner.micro_batch_tokens", "learner.recompute_layers"),
-    *("learner.compile", "learner.offload_optimizer"),
-)
 
 
 @dataclass(frozen=True)
@@ -34,7 +28,7 @@ class Arm:
 
 def settings(recipe: Recipe, *, resources: bool) -> dict[str, str]:
     flat = flatten(recipe.model_dump(exclude=BOOKKEEPING))
-    return {key: show(value) for key, value in flat.items() if resources or not key.startswith(RESOURCES)}
+    return {key: show(value) for key, value in flat.items() if resources or not is_resource(key)}
 
 
 def show(value: Any) -> str:
@@ -80,7 +74,7 @@ def _label(own: dict[str, str], everyone: list[dict[str, str]]) -> str:
     def differs(key: str) -> bool:
         if key.startswith("method."):  # another method's options differ as a matter of course
             return any(other.get(key) != own[key] for other in everyone if other["method.name"] == own["method.name"])
-        return any(other.get(key, own[key] if key.startswith(RESOURCES) else None) != own[key] for other in everyone)
+        return any(other.get(key, own[key] if is_resource(key) else None) != own[key] for other in everyone)
 
     return " ".join([own["method.name"], *(f"{key.removeprefix('method.')}={own[key]}" for key in own if differs(key))])
 

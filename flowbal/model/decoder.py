@@ -71,6 +71,8 @@ class Decoder(nn.Module):
     def forward(self, tokens: Tensor, positions: Tensor, attend: Attend, recompute_layers: int = 0) -> Tensor:
         """From [tokens] to the last hidden states, [tokens, hidden]."""
         hidden = self.embed(tokens)
+        if torch.is_grad_enabled():  # ZeRO-3 sees a block's backward pass end by its input's gradient, even under LoRA
+            hidden.requires_grad_()
         cos, sin = (part[0, :, None] for part in self.rotary(hidden, positions[None]))
         first, second = sin.chunk(2, -1)
         sin = torch.cat([-first, second], -1)  # with the signs in here, the rotation is a roll

@@ -12,7 +12,7 @@ FAMILIES = ("qwen3", "qwen2", "llama")
 LENGTH_DEPENDENT_ROPE = ("dynamic", "longrope")
 # Neither code nor pickles are fetched.
 SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
-FINGERPRINT_BYTES = 1 << 20
+FINGERPRINT_SAMPLES, FINGERPRINT_BYTES = 64, 4096
 
 
 @dataclass(frozen=True)
@@ -71,13 +71,18 @@ class ModelFiles:
     stop_ids: tuple[int, ...]  # as declared by the model; the tokenizer may add one
 
     def fingerprint(self) -> str:
-        """Tells other weights under the same name apart, without reading them all."""
-        digest = hashlib.sha256()
-        for path in sorted(self.folder.glob("*.safetensors")):
-            with path.open("rb") as file:
-                file.seek(path.stat().st_size // 2)
+        return fingerprint(self.folder)
+
+
+def fingerprint(folder: Path) -> str:
+    """Tells other weights under the same name apart, from samples spread over their files."""
+    digest = hashlib.sha256()
+    for path in sorted(folder.glob("*.safetensors")):
+        with path.open("rb") as file:
+            for sample in range(FINGERPRINT_SAMPLES):
+                file.seek(path.stat().st_size * sample // FINGERPRINT_SAMPLES)
                 digest.update(file.read(FINGERPRINT_BYTES))
-        return digest.hexdigest()
+    return digest.hexdigest()
 
 
 def check_model_name(name: str) -> None:

@@ -10,7 +10,7 @@ RESOURCES = (
     "output_dir",
     "deterministic",
     "profile_step",
-    "grading.*",
+    "grading.workers",
     "rollout.engine",
     "rollout.workers",
     "rollout.tensor_parallel",
@@ -28,7 +28,7 @@ RESOURCES = (
     "versions*",
 )
 # A checkpoint holds fingerprints of the model and the problems, so their files may move.
-HARMLESS_ON_RESUME = (*RESOURCES, "steps", "eval.every", "model.name", "data.train.source")
+HARMLESS_ON_RESUME = (*RESOURCES, "steps", "eval.every", "grading.*", "model.name", "data.train.source")
 
 
 def is_resource(key: str) -> bool:

@@ -12,9 +12,12 @@ from vllm import AsyncEngineArgs, SamplingParams
 from vllm.config.lora import MaxLoRARanks
 from vllm.exceptions import RetryableRequestError
 from vllm.lora.request import LoRARequest
+from vllm.platforms import current_platform
 from vllm.sampling_params import RequestOutputKind
+from vllm.utils.import_utils import import_pynvml
 from vllm.v1.engine.async_llm import AsyncLLM
 
+from flowbal.errors import InputError
 from flowbal.model.files import ModelFiles
 from flowbal.model.loading import lora_config
 from flowbal.recipe.schema import Recipe
@@ -29,6 +32,8 @@ class VllmEngine:
     def __init__(
         self, recipe: Recipe, files: ModelFiles, limits: Limits, stop_ids: Collection[int], device: str, shared: bool
     ) -> None:
+        if device == "cpu" and not current_platform.is_cpu():
+            raise InputError("rollout.engine: this vLLM needs a GPU; use `embedded`, or the CPU plugin of `make setup`")
         rollout, self.lora, self.stop_ids = recipe.rollout, recipe.model.lora, list(stop_ids)
         self.arguments: dict[str, Any] = {
             "model": str(files.folder),
@@ -138,9 +143,6 @@ class VllmEngine:
 
 def _memory(device: int) -> tuple[int, int]:
     """Free and total bytes. Asking the driver, rather than CUDA, leaves no context on the GPU."""
-    from vllm.platforms import current_platform
-    from vllm.utils.import_utils import import_pynvml
-
     nvml = import_pynvml()
     nvml.nvmlInit()
     handle = nvml.nvmlDeviceGetHandleByIndex(current_platform.device_id_to_physical_device_id(device))

@@ -17,6 +17,7 @@ from flowbal.evaluation.runs import Run, find_runs, is_run, read_run
 from flowbal.evaluation.terminal import printable
 from flowbal.recipe.loader import load_recipe
 from flowbal.recipe.schema import Recipe
+from flowbal.run.evaluate import parse_benchmark
 
 if TYPE_CHECKING:
     from flowbal.evaluation.report import Report
@@ -56,6 +57,8 @@ def compare(
     from flowbal.evaluation.report import claim_folder, write_report  # matplotlib is slow, and errors should not be
 
     claim_folder(output / "report")
+    for benchmark in benchmarks:
+        parse_benchmark(benchmark)
     failures = _work(list(runs.values()), grid, benchmarks)
     arms = form_arms([read_run(run.folder) if is_run(run.folder) else run for run in runs.values()])
     chosen = next(arm for arm in arms if any(run.folder == baseline_folder for run in arm.runs))

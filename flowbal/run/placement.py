@@ -58,7 +58,7 @@ class Placement:
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(ids[device] for device in seat.devices)
         else:
             environment |= KEEP_FREED_MEMORY | {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
-            environment |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "VLLM_TORCHCPU": "1"}
+            environment |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "VLLM_TORCHCPU": "1"}  # for vLLM's CPU plugin
         options = {"num_cpus": 0, "scheduling_strategy": strategy, "runtime_env": {"env_vars": environment}}
         self.workers.append(worker := Worker(role, number, options))
         await worker.settle_in(self.logs / f"{role}-{number}.log", self._rivals(role, seat))

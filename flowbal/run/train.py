@@ -11,6 +11,7 @@ from flowbal.run.folder import RunFolder, locked
 from flowbal.run.inputs import pin_files, read_inputs
 from flowbal.run.watch import Watch
 from flowbal.tasks.grading.pool import GraderPool
+from flowbal.tasks.stream import fingerprint
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +49,7 @@ def _is_trained(recipe: Recipe, folder: RunFolder) -> bool:
 def _train(recipe: Recipe, folder: RunFolder) -> None:
     with GraderPool(recipe.reward, recipe.grading) as graders:
         inputs = read_inputs(recipe)
-        fingerprints = {"model.name": inputs.files.fingerprint(), "data.train": inputs.stream.fingerprint()}
+        fingerprints = {"model.name": inputs.files.fingerprint(), "data.train": fingerprint(inputs.stream.problems)}
         if checkpoint := folder.checkpoints.newest():
             checkpoint.check(fingerprints)
         recipe = folder.write_recipe(recipe)

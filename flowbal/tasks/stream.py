@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import json
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -31,13 +32,14 @@ class PromptStream:
             groups.append(Group(index, self.problems[chosen], self.prompts[chosen]))
         return groups
 
-    def fingerprint(self) -> str:
-        digest = hashlib.sha256()
-        for problem in self.problems:
-            digest.update(repr((problem.messages, problem.problem, problem.answer, problem.solution)).encode())
-        return digest.hexdigest()
-
     def _shuffle(self, epoch: int) -> list[int]:
         # Unlike the newer generators, this one is promised never to change between NumPy's releases.
         generator = np.random.RandomState(derive_seed(self.seed, "epoch", epoch) % 2**32)
         return generator.permutation(len(self.problems)).tolist()
+
+
+def fingerprint(problems: list[Problem]) -> str:
+    digest = hashlib.sha256()
+    for p in problems:
+        digest.update(json.dumps([p.messages, p.problem, p.instruction, p.answer, p.solution]).encode())
+    return digest.hexdigest()
