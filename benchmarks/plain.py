@@ -30,7 +30,9 @@ class Plain:
     def run(self, model, prefix, response):
         """Log-probs of the whole vocabulary at the response's positions, and the prefix's mean hidden state."""
         tokens = torch.tensor([[*prefix, *response.tokens]], device=model.device)
-        output = model(tokens, logits_to_keep=len(response.tokens) + 1, output_hidden_states=self.form == "flowrl", use_cache=False)
+        output = model(
+            tokens, logits_to_keep=len(response.tokens) + 1, output_hidden_states=self.form == "flowrl", use_cache=False
+        )
         logprobs = (output.logits[0, :-1].float() / self.temperature).log_softmax(-1)
         return logprobs, output.hidden_states and output.hidden_states[-1][0, : len(prefix)].mean(0)
 
@@ -77,11 +79,15 @@ class Plain:
                     residual = self.log_z_head(prompt_state)[0] + (current - reference).mean() - ETA_A * advantage
                     loss = (current - old).sum().exp().clamp(0.8, 1.2).detach() * residual**2
                 elif self.form == "opsd":
-                    loss = top_k_kl(everything, teacher, self.top_k).clamp(max=self.kl_cap).sum() * (response.context is not None)
+                    loss = top_k_kl(everything, teacher, self.top_k).clamp(max=self.kl_cap).sum() * (
+                        response.context is not None
+                    )
                 else:
                     if self.form == "rlsd" and response.context is not None:
                         lam, sign = 0.5 * max(0, 1 - step / 60), (advantage > 0) - (advantage < 0)
-                        advantage = advantage * (1 - lam + lam * (sign * (teacher - current.detach())).exp().clamp(0.8, 1.2))
+                        advantage = advantage * (
+                            1 - lam + lam * (sign * (teacher - current.detach())).exp().clamp(0.8, 1.2)
+                        )
                     loss = clipped_objective((current - old).exp(), torch.as_tensor(advantage)).sum()
                 (loss / max(1, divisor)).backward()
                 total += loss.item() / max(1, divisor)

@@ -67,7 +67,9 @@ class Step:
 
         def old(work: Work) -> Sequence[int]:
             needs = work.needs  # before the first update, the current weights are the old ones
-            return sorted({*needs.old, *(needs.policy if recompute_old else ()), *(() if work.update else needs.current)})
+            return sorted(
+                {*needs.old, *(needs.policy if recompute_old else ()), *(() if work.update else needs.current)}
+            )
 
         self._score(arrived, "old", views.policy, old)
         first = [work for work in arrived if work.update == 0]

@@ -47,7 +47,9 @@ class Grading(Section):
 class Hindsight(Section):
     context: Literal["auto", "solution", "success", "answer"] = "auto"
     """What the teacher is shown. `auto`: the row's solution, or else a successful sibling response."""
-    template: str = "{problem}\n\nHere is a correct solution:\n\n{context}\n\nNow solve the problem yourself, correctly."
+    template: str = (
+        "{problem}\n\nHere is a correct solution:\n\n{context}\n\nNow solve the problem yourself, correctly."
+    )
     """The teacher's question, with `{problem}` and `{context}`. The data's instruction follows it."""
     max_prompt_tokens: int = Field(10240, ge=1)
     """A longer teacher prompt loses the middle of its context."""
@@ -75,7 +77,7 @@ class Rollout(Section):
     """Training problems with a longer prompt are dropped, and counted."""
     max_response_tokens: int = Field(8192, ge=1)
     """A response is cut off here."""
-    temperature: float = Field(1.0, gt=0)
+    temperature: float = Field(1.0, ge=0.01, le=2)
     """Samplers and learners both divide their logits by it."""
     top_p: float = 1.0
     """Only 1 is accepted for training."""
@@ -134,7 +136,7 @@ class Eval(Section):
     """The sets to evaluate on. `eval/accuracy` is the mean over them."""
     responses_per_prompt: int = Field(1, ge=1, le=1024)
     """Samples for each problem."""
-    temperature: float = Field(0.6, ge=0)
+    temperature: float = Field(0.6, ge=0, le=2)
     """0 is greedy."""
     top_p: float = Field(0.95, gt=0, le=1)
     """Sample from the likeliest tokens that hold this much probability."""

@@ -52,7 +52,9 @@ class EmbeddedEngine(WeightTarget):
 
     def generate(self, requests: list[Request]) -> list["asyncio.Future[Piece]"]:
         loop = asyncio.get_running_loop()
-        rows = [Row(r, loop.create_future(), np.random.default_rng(r.seed).random(r.sampling.max_tokens)) for r in requests]
+        rows = [
+            Row(r, loop.create_future(), np.random.default_rng(r.seed).random(r.sampling.max_tokens)) for r in requests
+        ]
         self.waiting = sorted(self.waiting + rows, key=lambda row: row.request.priority)
         if self.task is None or self.task.done():
             self.task = asyncio.create_task(self._run())

@@ -92,7 +92,9 @@ class VllmEngine:
         if self.paused:
             return piece
         try:
-            stream = self.engine.generate(prompt, parameters, name, lora_request=self.adapter, priority=request.priority)
+            stream = self.engine.generate(
+                prompt, parameters, name, lora_request=self.adapter, priority=request.priority
+            )
             async for result in stream:
                 output = result.outputs[0]
                 piece = Piece(list(output.token_ids), list(output.logprobs.logprobs) if output.token_ids else [])

@@ -67,7 +67,9 @@ class Checkpoints:
         return Checkpoint.open(paths[-1]) if (paths := self._paths()) else None
 
     @contextmanager
-    def saving(self, step: int, recipe: Recipe, fingerprints: dict[str, str], waiting: Sequence[Group]) -> Iterator[Path]:
+    def saving(
+        self, step: int, recipe: Recipe, fingerprints: dict[str, str], waiting: Sequence[Group]
+    ) -> Iterator[Path]:
         """Yields the folder into which the learners write their tensors."""
         for remains in self.path.glob(".step-*"):
             shutil.rmtree(remains, ignore_errors=True)

@@ -126,7 +126,9 @@ class Fleet:
 
     async def _connect(self) -> None:
         recipe = self.recipe
-        self.sync = WeightSync(self.learners, recipe.model.dtype, bool(recipe.model.lora), recipe.rollout.tensor_parallel)
+        self.sync = WeightSync(
+            self.learners, recipe.model.dtype, bool(recipe.model.lora), recipe.rollout.tensor_parallel
+        )
         if self.learners and not recipe.model.lora:
             if self.layout.shared:
                 await self.sync.share(self._samplers(), self.layout.neighbours())

@@ -73,7 +73,9 @@ def read_inputs(recipe: Recipe) -> Inputs:
     _check_fits(files, longest, rollout.max_response_tokens, "rollout.max_response_tokens")
 
     evals = [
-        make_eval_set(found, prompter, files, recipe.eval, recipe.eval.responses_per_prompt, rollout.max_response_tokens)
+        make_eval_set(
+            found, prompter, files, recipe.eval, recipe.eval.responses_per_prompt, rollout.max_response_tokens
+        )
         for found in held_out
     ]
     limits = Limits(
@@ -82,7 +84,9 @@ def read_inputs(recipe: Recipe) -> Inputs:
         response_tokens=rollout.max_response_tokens,
         sampler_tokens=max([longest + rollout.max_response_tokens, *map(longest_sequence, evals)]),
     )
-    return Inputs(files, prompter, PromptStream(problems, prompts, recipe.seed, rollout.prompts_per_step), evals, limits)
+    return Inputs(
+        files, prompter, PromptStream(problems, prompts, recipe.seed, rollout.prompts_per_step), evals, limits
+    )
 
 
 def read_eval_sets(sources: Sequence[Source], reward: str) -> list[ProblemSet]:

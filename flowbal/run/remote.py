@@ -28,7 +28,9 @@ class Host:
     def settle_in(self, name: str, log: Path, rivals: int) -> str:
         """Returns this node's address."""
         if not log.parent.is_dir():
-            raise InputError(f"output_dir: {socket.gethostname()} cannot see {log.parents[1]}; it must be shared storage")
+            raise InputError(
+                f"output_dir: {socket.gethostname()} cannot see {log.parents[1]}; it must be shared storage"
+            )
         descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
         for stream in (1, 2):
             os.dup2(descriptor, stream)

@@ -51,7 +51,9 @@ class HindsightPrompter:
         """
         while self.control_tokens.search(context):  # a response that spells out a control token must not end the turn
             context = self.control_tokens.sub("", context)
-        before, after = (part.replace("{problem}", problem.problem) for part in self.settings.template.split("{context}"))
+        before, after = (
+            part.replace("{problem}", problem.problem) for part in self.settings.template.split("{context}")
+        )
         kept = len(context)
         while kept > 0:
             shown = context if kept == len(context) else context[: kept // 2] + GAP + context[kept // 2 - kept :]

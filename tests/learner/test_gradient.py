@@ -40,12 +40,16 @@ def test_every_method(ranks, tiny_model, form, count, stage, lora):
 
 @pytest.mark.parametrize("family", ["qwen2", "llama"])
 def test_other_families(ranks, tiny_models, family):
-    assert gradient_error(ranks[2], make_recipe(tiny_models[family], "flowrl", "learner.zero_stage=3"), "flowrl")[0] < 1e-5
+    assert (
+        gradient_error(ranks[2], make_recipe(tiny_models[family], "flowrl", "learner.zero_stage=3"), "flowrl")[0] < 1e-5
+    )
 
 
 @pytest.mark.parametrize("stage", [1, 2, 3])
 def test_an_offloaded_optimizer(ranks, tiny_model, stage):
-    recipe = make_recipe(tiny_model, "grpo", f"learner={{zero_stage: {stage}, offload_optimizer: true, micro_batch_tokens: 30}}")
+    recipe = make_recipe(
+        tiny_model, "grpo", f"learner={{zero_stage: {stage}, offload_optimizer: true, micro_batch_tokens: 30}}"
+    )
     assert gradient_error(ranks[2], recipe, "grpo")[0] < 1e-5
 
 
@@ -53,7 +57,9 @@ def test_an_offloaded_optimizer(ranks, tiny_model, stage):
 @pytest.mark.parametrize("count", [1, 2])
 def test_bfloat16_sums_every_micro_batch_once(ranks, tiny_model, count, stage):
     layout = f"learner={{zero_stage: {stage}, micro_batch_tokens: 20}}"
-    assert gradient_error(ranks[count], make_recipe(tiny_model, "grpo", layout, "model.dtype=bfloat16"), "grpo")[0] < 0.05
+    assert (
+        gradient_error(ranks[count], make_recipe(tiny_model, "grpo", layout, "model.dtype=bfloat16"), "grpo")[0] < 0.05
+    )
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -73,14 +79,19 @@ def test_two_updates_follow_plain_adamw_with_clipping(ranks, tiny_model, form):
         norms.append(torch.nn.utils.clip_grad_norm_(trainable.values(), 0.01).item())
         adam.step()
     assert metrics["grad_norm"] == pytest.approx(sum(norms) / 2, rel=1e-4)
-    assert relative_error(saved(ranks[2], "exp_avg"), {n: adam.state[w]["exp_avg"] for n, w in trainable.items()}) < 1e-4
+    assert (
+        relative_error(saved(ranks[2], "exp_avg"), {n: adam.state[w]["exp_avg"] for n, w in trainable.items()}) < 1e-4
+    )
     moved = {name: weight - initial[name] for name, weight in saved(ranks[2], "weights").items()}
     assert relative_error(moved, {name: weight.data - initial[name] for name, weight in trainable.items()}) < 5e-3
 
 
 @pytest.mark.parametrize("stage", [1, 2, 3])
 def test_a_rank_without_work_changes_nothing(ranks, tiny_model, stage):
-    recipe, groups = make_recipe(tiny_model, "opsd", f"learner.zero_stage={stage}", "method.kl_cap=null"), make_groups(1)
+    recipe, groups = (
+        make_recipe(tiny_model, "opsd", f"learner.zero_stage={stage}", "method.kl_cap=null"),
+        make_groups(1),
+    )
     for group in groups:
         for i, response in enumerate(group.responses):
             response.context = 0 if (group.index, i) == (0, 1) else None
@@ -136,7 +147,9 @@ def count_graphs(learner):
 
 
 def test_compiled_blocks_give_the_same_gradient_and_serve_new_lengths(ranks, tiny_model):
-    recipe = make_recipe(tiny_model, "grpo", "learner={compile: true, zero_stage: 3, micro_batch_tokens: 50, recompute_layers: 1}")
+    recipe = make_recipe(
+        tiny_model, "grpo", "learner={compile: true, zero_stage: 3, micro_batch_tokens: 50, recompute_layers: 1}"
+    )
     assert gradient_error(ranks[1], recipe, "grpo")[0] < 1e-5
     graphs = ranks[1].run(count_graphs)
     for step in (3, 4, 5):

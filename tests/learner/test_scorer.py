@@ -19,7 +19,9 @@ from flowbal.recipe.schema import Learner
 from tests.support import tiny
 
 CPU = torch.device("cpu")
-layouts = st.lists(st.tuples(st.integers(1, 30), st.lists(st.integers(1, 40), min_size=1, max_size=4)), min_size=1, max_size=4)
+layouts = st.lists(
+    st.tuples(st.integers(1, 30), st.lists(st.integers(1, 40), min_size=1, max_size=4)), min_size=1, max_size=4
+)
 
 
 def make_bundles(layout, seed=0):
@@ -69,7 +71,10 @@ def test_variable_length_attention_equals_one_by_one(tiny_model):
 
 
 def test_a_neighbour_changes_nothing_and_dropout_is_off(tiny_model):
-    scorer, bundles = Scorer(load_model(tiny_model, "float32"), 1.0, compile=False), make_bundles([(5, [9, 9]), (4, [6])])
+    scorer, bundles = (
+        Scorer(load_model(tiny_model, "float32"), 1.0, compile=False),
+        make_bundles([(5, [9, 9]), (4, [6])]),
+    )
     before = score(scorer, bundles)
     bundles[0].continuations[0, 0][:] = 7
     after = score(scorer.train(), bundles)
@@ -131,7 +136,10 @@ def test_the_budget_recomputes_only_what_memory_demands(free, recompute, tokens)
         return used
 
     budget = choose_budget(Learner(), 36, 10000, "cuda", free * 1e9, peak)
-    assert (budget.recompute_layers, budget.training_tokens) == (pytest.approx(recompute, abs=2), pytest.approx(tokens, rel=0.1))
+    assert (budget.recompute_layers, budget.training_tokens) == (
+        pytest.approx(recompute, abs=2),
+        pytest.approx(tokens, rel=0.1),
+    )
     assert peak(budget.training_tokens, budget.recompute_layers) <= free * 1e9
 
 

@@ -66,13 +66,20 @@ def test_a_step_without_passes_still_measures_the_mismatch(ranks, tiny_model):
 
 def test_the_rate_warms_up_from_zero(ranks, tiny_model):
     ranks[1].start(make_recipe(tiny_model, "grpo", "learner={lr: 1e-3, warmup_steps: 2}"))
-    assert [take_step(ranks[1], step, make_groups(step))["learner/lr"] for step in (1, 2, 3, 4)] == [0, 5e-4, 1e-3, 1e-3]
+    assert [take_step(ranks[1], step, make_groups(step))["learner/lr"] for step in (1, 2, 3, 4)] == [
+        0,
+        5e-4,
+        1e-3,
+        1e-3,
+    ]
 
 
 @pytest.mark.parametrize("lora", [[], ["model.lora.rank=3"]], ids=["full", "lora"])
 @pytest.mark.parametrize("stage", [2, 3])
 def test_the_teacher_is_renewed_on_schedule(ranks, tiny_model, stage, lora):
-    ranks[2].start(make_recipe(tiny_model, "rlsd", "method.teacher_refresh_steps=2", f"learner.zero_stage={stage}", *lora))
+    ranks[2].start(
+        make_recipe(tiny_model, "rlsd", "method.teacher_refresh_steps=2", f"learner.zero_stage={stage}", *lora)
+    )
     policies = [saved(ranks[2], "weights")]
     for step, source in ((1, 0), (2, 2), (3, 2)):
         take_step(ranks[2], step, make_groups(step))

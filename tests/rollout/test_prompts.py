@@ -16,7 +16,9 @@ from flowbal.tasks.prompts import Prompter
 from flowbal.tasks.stream import PromptStream
 from tests.support import tiny
 
-PROBLEM = Problem("p", "What is {context} 1 + 2?", "3", instruction="Box it.", messages=({"role": "user", "content": "Hi"},))
+PROBLEM = Problem(
+    "p", "What is {context} 1 + 2?", "3", instruction="Box it.", messages=({"role": "user", "content": "Hi"},)
+)
 
 
 @pytest.fixture(scope="module")

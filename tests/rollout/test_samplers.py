@@ -25,7 +25,9 @@ class Bench:
     def __init__(self, folder, engine, device):
         self.runner, self.model, self.version = asyncio.Runner(), tiny.load(folder).to(device), 0
         self.weights = dict(self.model.requires_grad_(False).named_parameters())
-        recipe = tiny.recipe(folder, "unused", f"rollout={{engine: {engine}, max_sequences: 64, gpu_memory_share: 0.2}}")
+        recipe = tiny.recipe(
+            folder, "unused", f"rollout={{engine: {engine}, max_sequences: 64, gpu_memory_share: 0.2}}"
+        )
         self.sampler = Sampler(recipe, find_model(str(folder)), Limits(80, 0, 400, 512), device, shared=True)
         self.sync = WeightSync([self], "float32", lora=False, tensor_parallel=1)
         self.run(self.sampler.start())
@@ -84,7 +86,11 @@ def bench(request, tiny_models):
         pytest.skip("a process can hold vLLM for one platform only")
     with pytest.MonkeyPatch.context() as patch:
         if device == "cpu":
-            for name, value in {"VLLM_TORCHCPU": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"}.items():
+            for name, value in {
+                "VLLM_TORCHCPU": "1",
+                "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+                "OMP_NUM_THREADS": "1",
+            }.items():
                 patch.setenv(name, value)
         patch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
         patch.setenv("TORCHDYNAMO_DISABLE", str(int(device == "cpu")))
@@ -102,12 +108,14 @@ def test_logprobs_are_the_models_at_the_temperature(bench):
 
 def test_prompts_of_any_length_share_a_batch(bench):
     prompts = [PROMPT[:1], PROMPT[:2], PROMPT[::-1].copy(), PROMPT, PROMPT[:40], PROMPT]
-    responses = bench.run(bench.sampler.sample([Request(p, Sampling(5 + 9 * i, 0.7), i) for i, p in enumerate(prompts)]))
+    responses = bench.run(
+        bench.sampler.sample([Request(p, Sampling(5 + 9 * i, 0.7), i) for i, p in enumerate(prompts)])
+    )
     assert max(bench.errors(*pair).max() for pair in zip(responses, prompts, strict=True)) < 1e-3
 
 
 def test_every_declared_end_token_finishes_a_response_and_is_kept(bench):
-    responses = bench.sample(range(64), Sampling(max_tokens=40, temperature=5.0))
+    responses = bench.sample(range(64), Sampling(max_tokens=40, temperature=2.0))
     for response in responses:
         assert not {tiny.END, tiny.STOP} & set(response.tokens[:-1].tolist())
         assert response.finished == (response.tokens[-1] in (tiny.END, tiny.STOP))

@@ -20,7 +20,15 @@ from tests.support.runs import Launch, metrics
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 PROMISED = {"reward/mean", "loss", "grad_norm", "response/tokens", "mismatch/logprob_abs", "time/step"}
-TERMS = {"loss/advantage", "hindsight/gain", "hindsight/drift", "loss/log_z", "loss/residual", "loss/kl", "policy/entropy"}
+TERMS = {
+    "loss/advantage",
+    "hindsight/gain",
+    "hindsight/drift",
+    "loss/log_z",
+    "loss/residual",
+    "loss/kl",
+    "policy/entropy",
+}
 TIMES = {"time/wait", "time/learn", "time/sync", "idle/samplers", "idle/learners", "learner/peak_flop_share"}
 SECRET = "0123456789abcdef0123456789abcdef01234567"
 
@@ -81,7 +89,9 @@ def test_no_secret_reaches_the_folder_or_the_log(run):
 def test_nothing_is_aimed_beyond_loopback(run):
     if not run.with_suffix(".net").exists():
         pytest.skip("needs strace")
-    calls = re.findall(r'(?:connect|sendto)\(.*(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"', run.with_suffix(".net").read_text())
+    calls = re.findall(
+        r'(?:connect|sendto)\(.*(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"', run.with_suffix(".net").read_text()
+    )
     assert set() < set(calls) <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
 
 
@@ -162,8 +172,13 @@ def test_a_users_own_data_reward_and_method_with_lora(tiny_model, tmp_path):
 
 @pytest.mark.parametrize("placement", ["shared", "separate"])
 def test_staleness_is_bounded_and_each_prompt_trains_once_an_epoch_across_a_stop(tiny_model, tmp_path, placement):
-    stale = ["deterministic=false", "rollout={max_staleness: 2, prompts_per_step: 2, max_response_tokens: 60, max_sequences: 12}"]
-    recipe = tiny.recipe(tiny_model, tmp_path / "run", *stale, "steps=20", "checkpoint.every=0", f"cluster.placement={placement}")
+    stale = [
+        "deterministic=false",
+        "rollout={max_staleness: 2, prompts_per_step: 2, max_response_tokens: 60, max_sequences: 12}",
+    ]
+    recipe = tiny.recipe(
+        tiny_model, tmp_path / "run", *stale, "steps=20", "checkpoint.every=0", f"cluster.placement={placement}"
+    )
     with Launch(recipe) as launch:
         launch.after_steps(4)
         os.killpg(launch.driver.pid, 15 if placement == "shared" else 2)  # as `timeout` and a terminal do
@@ -175,6 +190,8 @@ def test_staleness_is_bounded_and_each_prompt_trains_once_an_epoch_across_a_stop
     rows = metrics(flowbal.train(recipe))
     assert [row["step"] for row in rows] == list(range(1, 21))
     assert max(row["response/max_staleness"] for row in rows) == 2
-    samples = [json.loads(line) for path in sorted(launch.folder.glob("samples/*")) for line in path.read_text().splitlines()]
+    samples = [
+        json.loads(line) for path in sorted(launch.folder.glob("samples/*")) for line in path.read_text().splitlines()
+    ]
     order = [sample["problem_id"] for sample in samples[::4]]
     assert [len(set(order[start : start + 10])) for start in range(0, 40, 10)] == [10] * 4

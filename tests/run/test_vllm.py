@@ -22,7 +22,9 @@ def test_a_broadcast_from_two_ranks_survives_a_sampler_killed_in_mid_step_and_in
     method = f"method={{name: {SABOTEUR}, options: {{folder: {folder}, plan: {{step4: kill_sampler_in_sync}}}}}}"
     layout = ["learner={workers: 2, zero_stage: 3}", "cluster={placement: separate, sync_bucket_megabytes: 0.02}"]
     rollout = "rollout={engine: vllm, max_response_tokens: 150}"
-    with Launch(tiny.recipe(tiny_models["llama"], folder, method, rollout, *layout, "steps=5", "checkpoint.every=0")) as launch:
+    with Launch(
+        tiny.recipe(tiny_models["llama"], folder, method, rollout, *layout, "steps=5", "checkpoint.every=0")
+    ) as launch:
         launch.after_steps(1)
         launch.process("sampler").kill()
         launch.after_steps(4)

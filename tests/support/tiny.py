@@ -28,7 +28,9 @@ def make_tokenizer():
     core.decoder = decoders.Fuse()
     core.add_special_tokens(SPECIAL)
     core.post_processor = TemplateProcessing(single="<bos> $A", special_tokens=[("<bos>", BOS)])
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<bos>", eos_token="<end>", pad_token="<end>")
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, bos_token="<bos>", eos_token="<end>", pad_token="<end>"
+    )
     tokenizer.chat_template = TEMPLATE
     return tokenizer
 
@@ -36,9 +38,17 @@ def make_tokenizer():
 def make_model(folder, family="qwen3", tied=True, seed=0, **changes):
     """Its files set traps: dropout, two end tokens, a pad token that is one of them, and extreme sampling defaults."""
     tokenizer = make_tokenizer()
-    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "head_dim": 32, "vocab_size": len(tokenizer)}
+    sizes = {
+        "hidden_size": 64,
+        "intermediate_size": 96,
+        "num_hidden_layers": 2,
+        "head_dim": 32,
+        "vocab_size": len(tokenizer),
+    }
     sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 2048} | changes
-    config = CONFIGS[family](**sizes, tie_word_embeddings=tied, attention_dropout=0.5, bos_token_id=BOS, eos_token_id=END)
+    config = CONFIGS[family](
+        **sizes, tie_word_embeddings=tied, attention_dropout=0.5, bos_token_id=BOS, eos_token_id=END
+    )
     model = transformers.AutoModelForCausalLM.from_config(config)
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
