@@ -10,6 +10,8 @@ _HOMES = {
     "Recipe": "recipe.schema",
     "load_recipe": "recipe.loader",
     "train": "run.train",
+    "plan": "run.plan",
+    "check": "run.check",
     "export": "run.export",
     "evaluate": "run.evaluate",
     "compare": "run.compare",

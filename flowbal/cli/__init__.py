@@ -10,6 +10,8 @@ from flowbal.errors import InputError, RunError
 
 COMMANDS = {
     "train": "train a recipe; the same command again resumes",
+    "plan": "show a recipe's placement, memory and step time; starts nothing",
+    "check": "a short self-test of a recipe on your cluster",
     "eval": "evaluate a run, a checkpoint or any model on benchmarks",
     "compare": "train a grid of recipes and seeds, and report on the runs",
     "diversity": "judge how many solution strategies a model uses",

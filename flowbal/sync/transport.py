@@ -11,6 +11,7 @@ slots are broadcast, with NCCL or gloo. The service moves both ends on, one tick
 import math
 import os
 import pickle
+import zlib
 from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -88,6 +89,9 @@ class Sender(_End):
     def describe(self) -> Layout:
         return self.layout
 
+    def checksum(self) -> int:
+        return _checksum((name, self.read(name)) for name in self.shapes)
+
     def share(self) -> bytes | str:
         """A handle with which one receiver on this device opens the slots."""
         if self.device.type == "cuda":
@@ -122,6 +126,7 @@ class Receiver(_End):
         super().__init__(layout, dtype, device)
         self.load = load
         self.loaded: set[str] = set()
+        self.checksum: int | None = None  # of what has arrived since an audit began
 
     def open(self, handle: bytes | str) -> None:
         if isinstance(handle, str):
@@ -136,6 +141,8 @@ class Receiver(_End):
         broadcast = self._broadcast(tick - 1)
         bucket = tick - (1 if self.group is None else 2)
         if 0 <= bucket < len(self.layout):
+            if self.checksum is not None:
+                self.checksum = _checksum(self._tensors(bucket), self.checksum)
             self.loaded.update(self.load(self._tensors(bucket)))
         self._settle(broadcast)
 
@@ -143,6 +150,12 @@ class Receiver(_End):
         missed, self.loaded = sorted(set(expected) - self.loaded), set()
         if missed:
             raise KeyError(f"the weight sync missed {', '.join(missed[:5])}")
+
+
+def _checksum(tensors: Iterable[tuple[str, Tensor]], checksum: int = 0) -> int:
+    for _, tensor in tensors:
+        checksum = zlib.crc32(tensor.flatten().view(torch.uint8).cpu().numpy().data, checksum)
+    return checksum
 
 
 def _map(path: str, end: _End) -> Tensor:
@@ -170,6 +183,14 @@ class WeightTarget:
         self.receiver.tick(tick)
         if last:
             self.receiver.check_complete(self.sync_end())
+
+    def sync_audit(self) -> None:
+        self.receiver.checksum = 0
+
+    def sync_verify(self, checksum: int) -> None:
+        received, self.receiver.checksum = self.receiver.checksum, None
+        if received != checksum:
+            raise ValueError(f"the weights arrived with checksum {received}, but were sent with {checksum}")
 
     def sync_place(self) -> tuple[torch.device, int]:
         """This process's device, and its rank within the replica."""
