@@ -14,3 +14,4 @@ rollout:
 learner: {workers: 4, zero_stage: 3, lr: 1e-6, warmup_steps: 10, updates_per_step: 2}
 eval: {every: 10, data: [aime24], temperature: 0.6, top_p: 0.95}  # the paper validates after every step
 checkpoint: {every: 10, keep: 2}
+cluster: {device: cuda}
