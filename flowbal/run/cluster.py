@@ -4,6 +4,7 @@ import logging
 import os
 import secrets
 import signal
+import socket
 import tempfile
 import threading
 from collections.abc import Iterator
@@ -15,41 +16,80 @@ from unittest.mock import patch
 import psutil
 import ray
 from ray._private import ray_constants
+from ray.exceptions import AuthenticationError, RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from flowbal.errors import InputError
 from flowbal.recipe.schema import Recipe
 
 PRIVATE_CPUS = 64  # logical: nothing is started for them, and placement never waits for one
 PRIVATE_OBJECT_STORE_BYTES = 2 << 30
+ANSWER_SECONDS = 20
+JOB_COPIES = "/runtime_resources/working_dir_files/"  # where `ray job submit --working-dir` runs a job
 
 
 @dataclass(frozen=True)
 class Connection:
     private_folder: str | None  # set if the cluster is this machine alone, and this run's own
     gpus: int
+    gpu_bytes: float | None = None  # of one GPU, if the driver software tells
 
 
 @contextmanager
 def connect(recipe: Recipe) -> Iterator[Connection]:
     address, folder = recipe.cluster.address or os.environ.get("RAY_ADDRESS"), None
+    if JOB_COPIES in recipe.output_dir:
+        raise InputError(
+            f"output_dir: {recipe.output_dir} is in Ray's temporary copy of the job's working directory, "
+            "which is deleted with the job; give an absolute path on shared storage"
+        )
     with ExitStack() as stack:
         if not ray.is_initialized():
             if threading.current_thread() is threading.main_thread():  # Ray puts in a handler, and leaves it there
                 stack.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
             if address:
-                _join(address)
                 stack.callback(ray.shutdown)
+                _join(address)
             else:
                 folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="flowbal-", ignore_cleanup_errors=True))
                 _start_private(Path(folder), stack)
                 stack.callback(_end_private)
-        yield Connection(folder, int(ray.cluster_resources().get("GPU", 0)))
+        gpus = int(ray.cluster_resources().get("GPU", 0))
+        yield Connection(folder, gpus, _gpu_bytes() if gpus else None)
+
+
+def _gpu_bytes() -> float | None:
+    node = next(node["NodeID"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("GPU"))
+    there = NodeAffinitySchedulingStrategy(node, soft=False)
+    try:
+        probe = ray.remote(_largest_local_gpu).options(num_cpus=0, scheduling_strategy=there).remote()
+        return ray.get(probe, timeout=ANSWER_SECONDS)
+    except RayError:
+        return None
+
+
+def _largest_local_gpu() -> float:
+    """NVML makes no CUDA context. It also lists GPUs that Ray was not given, such as a small one for the display."""
+    from ray._private.thirdparty import pynvml
+
+    pynvml.nvmlInit()
+    handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+    return float(max(pynvml.nvmlDeviceGetMemoryInfo(handle).total for handle in handles))
 
 
 def _join(address: str) -> None:
+    if os.environ.get("RAY_AUTH_TOKEN") or os.environ.get("RAY_AUTH_TOKEN_PATH"):
+        os.environ.setdefault("RAY_AUTH_MODE", "token")
+    host, _, port = address.rpartition(":")
     try:
+        if port.isdigit() and "://" not in host:  # Ray would try for many minutes
+            socket.create_connection((host.strip("[]"), int(port)), ANSWER_SECONDS).close()
         ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
-    except (ConnectionError, ValueError) as error:
+    except AuthenticationError:
+        raise InputError(f"cluster.address: the cluster at {address} needs its token in RAY_AUTH_TOKEN") from None
+    except RuntimeError as error:
+        raise InputError(f"cluster.address: cannot join {address}; run flowbal on one of its nodes: {error}") from None
+    except (OSError, ValueError) as error:
         raise InputError(f"cluster.address: no Ray cluster answers at {address}: {error}") from None
 
 
