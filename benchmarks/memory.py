@@ -13,7 +13,6 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from flowbal.evaluation.terminal import align
 from flowbal.records import Group, Problem, Response
 from flowbal.run.plan import plan
 from tests.support import tiny
@@ -27,6 +26,13 @@ SETUPS = {
     "ZeRO-3, recomputed": ["learner.zero_stage=3", "learner.recompute_layers=99"],
     "ZeRO-2, LoRA": ["learner.zero_stage=2", "learner.recompute_layers=0", "model.lora.rank=8"],
 }
+CASES = [
+    *(("5M", setup) for setup in SETUPS),
+    ("20M", "ZeRO-2, recomputed"),
+    ("60M", "ZeRO-3, recomputed"),
+    ("20M", "ZeRO-1"),
+    ("60M", "ZeRO-3"),
+]
 PROMPT, RESPONSE, HINDSIGHT = 32, 1056, 128
 
 _leftovers = weakref.WeakSet()  # the storages of earlier learners in this process
@@ -108,18 +114,17 @@ def planned_and_measured(ranks, model, setup):
 
 
 def main():
-    ranks, rows = Ranks(2), [["model and setup", "planned MB", "measured MB", "error"]]
+    ranks = Ranks(2)
+    print("| Model | Setup | Planned MB | Measured MB | Error |")
     try:
         with tempfile.TemporaryDirectory() as folder:
-            for size in SIZES:
-                model = make_model(Path(folder) / size, size)
-                for setup in SETUPS:
-                    planned, measured = planned_and_measured(ranks, model, setup)
-                    figures = f"{planned / 1e6:.0f}", f"{measured / 1e6:.0f}", f"{planned / measured - 1:+.1%}"
-                    rows.append([f"{size}, {setup}", *figures])
+            models = {size: make_model(Path(folder) / size, size) for size in SIZES}
+            for size, setup in CASES:
+                planned, measured = planned_and_measured(ranks, models[size], setup)
+                figures = f"{planned / 1e6:.0f} | {measured / 1e6:.0f} | {planned / measured - 1:+.0%}"
+                print(f"| {size} | {setup} | {figures} |", flush=True)
     finally:
         ranks.close()
-        print(align(rows))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,5 @@
 # The FlowBalance paper's settings, on one node of 8 GPUs. The recipes for each model and method extend this one.
+# For 32 GPUs, add `rollout.workers=16 learner.workers=16`; `flowbal plan` compares the splits.
 steps: 180
 output_dir: runs/paper
 model: {name: Qwen/Qwen3-8B, dtype: bfloat16, thinking: true}

@@ -14,6 +14,7 @@ SCORING_FACTOR = {"cuda": 4, "cpu": 1}  # a pass without gradient keeps no activ
 USABLE_SHARE = 0.9  # the rest is for fragmentation, and for collectives' buffers
 SLEEPING_SAMPLER_BYTES = 4 << 30  # its CUDA context and graphs stay on a shared GPU
 CHUNK_LOGITS = {"cuda": 1 << 29, "cpu": 1 << 26}  # the head holds this many at a time
+CPU_CACHE_LOGITS = 1 << 20  # on a CPU the float32 work on a chunk goes in blocks that stay in the cache
 MAX_BUCKET_VALUES = 200_000_000  # gradients are reduced over the ranks this many at a time
 SUB_GROUP_VALUES = 1_000_000_000  # ZeRO-3 steps the optimiser on this many at a time
 
@@ -89,10 +90,12 @@ class Footprint:
         shape, size, embedding = self.shape, self.size, self.embedding
         kept = activation_bytes(shape, size, tokens, recompute_layers, self.device, self.lora)
         if self.stage == 3 and self.ranks > 1:  # a layer that is not recomputed keeps its gathered weights
-            layers = min(shape.layers, shape.layers - recompute_layers + 1)
+            layers = min(shape.layers, shape.layers - recompute_layers + 2)  # one has its turn, one is prefetched
             kept += size * (layers * shape.layer_parameters + shape.vocabulary * shape.hidden)
         logits, chunk = tokens * shape.vocabulary, CHUNK_LOGITS[self.device]
         head = size * (logits + embedding) if logits <= chunk else size * (2 * chunk + embedding) + 4 * embedding
+        head += tokens * shape.hidden * (4 + 3 * size)  # the last norm, and the head's input with its gradient
+        head += (self.device == "cpu") * 2 * 4 * min(logits, CPU_CACHE_LOGITS)
         if self.stage == 1:  # the backward pass trades the activations for a whole gradient in the working type
             return max(kept + head, size * (self.trained + embedding))
         reducing = size * (self.bucket + embedding) + 4 * max(self.bucket, embedding)

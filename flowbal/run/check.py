@@ -113,9 +113,9 @@ class SelfTest:
         limits = self.inputs.limits
 
         def stretch(response: Response) -> Response:
-            parts = (response.tokens, response.logprobs, np.int32(self.step))
-            tokens, logprobs, versions = (np.resize(part, limits.response_tokens) for part in parts)
-            return replace(response, tokens=tokens, logprobs=logprobs, versions=versions)
+            length = limits.response_tokens
+            tokens, logprobs = np.resize(response.tokens, length), np.resize(response.logprobs, length)
+            return replace(response, tokens=tokens, logprobs=logprobs, versions=np.full(length, self.step, np.int32))
 
         def lengthen(group: Group) -> Group:
             prompt, hindsight = (np.resize(group.prompt, n) for n in (limits.prompt_tokens, limits.hindsight_tokens))

@@ -76,7 +76,9 @@ class Estimate:
         self.token_bytes = size * self.shape.kv_values_per_token / width
         sequence = self.limits.sampler_tokens * self.token_bytes
         if self.on_gpus and rollout.engine == "vllm":
-            free = self.hardware.chip.memory - shared * (sum(footprint.resting.values()) + CONTEXT_BYTES)
+            free = self.hardware.chip.memory - shared * (
+                sum(footprint.resting.values()) + footprint.sync + CONTEXT_BYTES
+            )
             cache = max(0, free * rollout.gpu_memory_share - weights - VLLM_WORKING_BYTES)
         else:
             responses = min(rollout.max_sequences, rollout.prompts_per_step * rollout.responses_per_prompt)

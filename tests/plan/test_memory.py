@@ -24,4 +24,4 @@ def test_the_plan_is_within_15_percent_of_the_peak(ranks, setup, tmp_path):
 def test_the_plan_has_the_workers_constants():
     assert (memory.CHUNK_LOGITS, memory.MAX_BUCKET_VALUES) == (head.CHUNK_LOGITS, engine.MAX_BUCKET_VALUES)
     assert (memory.USABLE_SHARE, memory.SLEEPING_SAMPLER_BYTES) == (probe.USABLE_SHARE, probe.SLEEPING_SAMPLER_BYTES)
-    assert EMBEDDED_CACHE_BYTES == MAX_CACHE_BYTES
+    assert (memory.CPU_CACHE_LOGITS, EMBEDDED_CACHE_BYTES) == (head.CPU_CACHE_LOGITS, MAX_CACHE_BYTES)
