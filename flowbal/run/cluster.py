@@ -108,7 +108,9 @@ def _start_private(folder: Path, stack: ExitStack) -> None:
     }
     stack.enter_context(patch.dict(os.environ, settings))
     stack.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
-    with patch.dict(os.environ, HOME=str(folder)), _deaf_to_sigterm():
+    # With the dashboard's packages installed, Ray would start an agent that collects and serves metrics.
+    no_metrics = patch("ray._private.utils.get_dashboard_dependency_error", return_value=ImportError())
+    with patch.dict(os.environ, HOME=str(folder)), no_metrics, _deaf_to_sigterm():
         ray.init(
             "local",
             num_cpus=PRIVATE_CPUS,

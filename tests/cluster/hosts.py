@@ -20,7 +20,8 @@ HEAD = f"{ADDRESSES['head']}:6379"
 UNSHARE = ["unshare", "--net", "--uts", "--mount", "--pid", "--fork", "--mount-proc", "--kill-child"]
 # The shell is the host's first process: all others die with it, and it ends when the test's pipe closes.
 BOOT = """set -e; echo "$0" > /proc/sys/kernel/hostname; ip link set lo up
-mount --bind "$1/hosts" /etc/hosts; mount -t tmpfs none "$1"; echo up; cat; exit"""
+mount --bind "$1/hosts" /etc/hosts; [ ! -e /etc/resolv.conf ] || mount --bind /dev/null /etc/resolv.conf
+mount -t tmpfs none "$1"; echo up; cat; exit"""
 
 
 def until(condition, explain, seconds=120):
@@ -33,7 +34,8 @@ def until(condition, explain, seconds=120):
 
 class Host:
     def __init__(self, name, network):
-        self.name, self.network, self.log, self.started = name, network, network.logs / f"{name}.log", []
+        self.name, self.network, self.started = name, network, []
+        self.log = network.logs / f"{name}-{len(network.hosts)}.log"
         command = [*UNSHARE, "bash", "-c", BOOT, name, network.local]
         self.holder = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         assert self.holder.stdout.readline() == b"up\n"
@@ -59,7 +61,9 @@ class Host:
 
     def start_ray(self, *options, wrapper=()):
         role = "head" if self.name == "head" else "worker"
-        self.start(*wrapper, NODE, role, HEAD, f"--object-store-memory={100 << 20}", *options)
+        node = self.start(*wrapper, NODE, role, HEAD, f"--object-store-memory={100 << 20}", *options)
+        # One at a time: Ray gives a node 30 s to start, and these share their cores.
+        until(lambda: "--block" in self.log.read_text() or node.poll() is not None, self.network.output)
 
     def from_outside(self, path):
         """Where the test finds a path of this host's."""
@@ -79,6 +83,7 @@ class Network:
         self.environment = inherited | {
             "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
             "TMPDIR": str(local),
+            "OMP_WAIT_POLICY": "PASSIVE",  # each host takes all the cores for its own
             "RAY_AUTH_TOKEN": secrets.token_hex(32),
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
             "RAY_enable_worker_prestart": "0",

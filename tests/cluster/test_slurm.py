@@ -36,6 +36,13 @@ NodeName={nodes} CPUs=2
 PartitionName=low Nodes=ALL Default=YES PriorityTier=1 GraceTime=60
 PartitionName=high Nodes=ALL PriorityTier=2
 """
+SLOW_AT_FIRST = """
+import os, time
+
+def reward(response, problem):
+    time.sleep(0 if "SLURM_RESTART_COUNT" in os.environ else 0.2)
+    return len(response) % 2
+"""
 
 
 class Job:
@@ -83,7 +90,9 @@ def slurm(folder, *names):
 @pytest.mark.parametrize("names", [["head"], ["head", "worker"]], ids=["one node", "two nodes"])
 def test_a_preempted_job_saves_is_requeued_and_finishes(tiny_model, tmp_path, names):
     spread = ["cluster.placement=separate", f"learner.workers={len(names)}"]
-    recipe = tiny.recipe(tiny_model, tmp_path / "run", "steps=30", "checkpoint.every=0", *spread)
+    (tmp_path / "slow.py").write_text(SLOW_AT_FIRST)  # or the run would end before it is preempted
+    slow = [f"reward={tmp_path / 'slow.py'}:reward", "grading.workers=1"]
+    recipe = tiny.recipe(tiny_model, tmp_path / "run", "steps=8", "checkpoint.every=0", *spread, *slow)
     with slurm(tmp_path, *names) as hosts:
         job = Job(hosts, len(names), recipe)
         job.says("  reward")
@@ -91,7 +100,7 @@ def test_a_preempted_job_saves_is_requeued_and_finishes(tiny_model, tmp_path, na
         assert job.result() == ("COMPLETED", "0:0", 1), hosts.output()
     saved = re.search(r"stopped after step (\d+), which is saved", job.log.read_text())[1]
     assert f"resuming at step {saved}:" in job.log.read_text()
-    assert [row["step"] for row in metrics(tmp_path / "run")] == list(range(1, 31))
+    assert [row["step"] for row in metrics(tmp_path / "run")] == list(range(1, 9))
 
 
 def test_a_failed_or_cancelled_job_is_not_requeued(tiny_model, tmp_path):

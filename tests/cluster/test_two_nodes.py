@@ -5,11 +5,13 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
 import flowbal
 from tests.cluster.hosts import HEAD, network
 from tests.support import tiny
-from tests.support.runs import Launch, metrics, outcome
+from tests.support.runs import Launch, metrics
 
 SPREAD = ["learner.workers=2", "rollout.workers=2", "cluster.placement=separate", "steps=6"]
 WORKER_CPUS = "--num-cpus=3"  # Ray fills the larger node first: two samplers and a learner
@@ -26,7 +28,7 @@ def hosts(tmp_path):
 
 @pytest.fixture(scope="module")
 def on_one_node(tiny_model, tmp_path_factory):
-    return outcome(flowbal.train(tiny.recipe(tiny_model, tmp_path_factory.mktemp("one") / "run", *SPREAD)))
+    return flowbal.train(tiny.recipe(tiny_model, tmp_path_factory.mktemp("one") / "run", *SPREAD))
 
 
 def launch(hosts, model, folder, *overrides):
@@ -35,6 +37,15 @@ def launch(hosts, model, folder, *overrides):
     shutil.copy(tiny.REWARD.rpartition(":")[0], head.from_outside(reward))
     recipe = tiny.recipe(model, folder, *SPREAD, f"reward={reward}:coin", f"cluster.address={HEAD}", *overrides)
     return Launch(recipe, wrapper=head.enter, environment=hosts.environment)
+
+
+def assert_alike(*folders):
+    """Within rounding, since a worker's number of threads depends on what else its node runs."""
+    for key in ("step", "reward/mean", "response/tokens", "loss", "grad_norm"):
+        ours, theirs = ([row[key] for row in metrics(folder)] for folder in folders)
+        assert ours == pytest.approx(theirs, rel=1e-5)
+    weights = (load_file(folder / "model" / "model.safetensors") for folder in folders)
+    torch.testing.assert_close(*weights, atol=1e-5, rtol=0)
 
 
 def nodes_of(folder):
@@ -53,7 +64,7 @@ def test_two_nodes_match_one_through_the_loss_of_the_worker(hosts, tiny_model, t
     assert nodes_of(run.folder) == {name: [node, node] for name, node in first.items()}
     faults = [row["faults/workers"] for row in metrics(run.folder)]
     assert faults[0] == 0 < faults[-1]
-    assert outcome(run.folder) == on_one_node
+    assert_alike(run.folder, on_one_node)
     token = hosts.environment["RAY_AUTH_TOKEN"].encode()
     assert [path for path in tmp_path.rglob("*") if path.is_file() and token in path.read_bytes()] == []
 
