@@ -10,18 +10,18 @@ import torch.distributed as dist
 from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
 from deepspeed.utils import set_z3_leaf_modules
 
+from flowbal.learner.memory import MAX_BUCKET_VALUES
 from flowbal.learner.packing import Batch, filler
 from flowbal.learner.scorer import Scored, Scorer
 from flowbal.model.decoder import Block
 from flowbal.recipe.schema import Recipe
-
-MAX_BUCKET_VALUES = 200_000_000
 
 
 def join_ranks(store: dist.Store, rank: int, ranks: int, device: torch.device) -> None:
     # DeepSpeed would spend a minute compiling this op, for the same result.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     os.environ["LOCAL_RANK"] = "0"  # each rank sees only its own GPU
+    os.environ.setdefault("TORCH_NCCL_DUMP_ON_TIMEOUT", "0")  # else a sampler lost in a broadcast ends this process
     backend = "nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=ranks)
     deepspeed.init_distributed(backend)
@@ -35,6 +35,7 @@ def wrap(scorer: Scorer, recipe: Recipe, optimizer: torch.optim.Optimizer | None
         set_z3_leaf_modules(scorer, [Block])  # a block is gathered whole, so that its inside can be compiled
         # Passes come in no fixed order, so DeepSpeed's record of the last one is no guide to what to keep.
         zero |= {"param_persistence_threshold": 0, "max_reuse_distance": 0, "memory_efficient_linear": False}
+        zero["prefetch_bucket_size"] = sum(weight.numel() for weight in scorer.decoder.blocks[0].parameters())
     if optimizer is not None and recipe.learner.offload_optimizer:
         zero["offload_optimizer"] = {"device": "cpu", "pin_memory": torch.cuda.is_available()}
     config = {
@@ -68,6 +69,7 @@ class Engine:
         self.updates = 0
         self._divisor = 1.0
         self._accumulated = False
+        self._empty_tokens = 1024 if device.type == "cuda" else 2  # GPU kernels are tuned to the first pass they see
 
     def backward(self, scored: Scored, loss: torch.Tensor | float = 0.0) -> None:
         # ZeRO reduces parameters in step across ranks, so every one of them must get a gradient, if only of zero.
@@ -78,7 +80,7 @@ class Engine:
     def update(self, denominator: float, lr: float) -> float:
         """Divides the summed gradient, clips it and steps. Returns its norm; if that is not finite, nothing changed."""
         if not self._accumulated:  # a zero gradient still moves the weights, by momentum and decay
-            self.backward(self.module(Batch([filler()], self.device)))
+            self.backward(self.module(Batch([filler(2, self._empty_tokens)], self.device)))
         for group in self.adam.param_groups:
             group["lr"] = lr
         self._divisor = denominator / dist.get_world_size()  # DeepSpeed has averaged over the ranks

@@ -5,10 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from flowbal.learner.memory import CHUNK_LOGITS, CPU_CACHE_LOGITS
 from flowbal.model.decoder import compiled
-
-CHUNK_LOGITS = {"cuda": 1 << 29, "cpu": 1 << 26}
-CPU_CACHE_LOGITS = 1 << 20  # on a CPU the float32 work on a chunk goes in blocks that stay in the cache
 
 
 def _normaliser(logits: Tensor, temperature: float) -> Tensor:
@@ -39,7 +37,7 @@ class _ChosenLogProbs(torch.autograd.Function):
         return logprobs, ids
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor, _: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor, _: Tensor) -> Any:
         hidden, weight, ids, normaliser, logprobs = ctx.saved_tensors
         head = ctx.head
         rows, block_rows = head.rows(weight)

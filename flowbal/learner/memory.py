@@ -17,6 +17,10 @@ CHUNK_LOGITS = {"cuda": 1 << 29, "cpu": 1 << 26}  # the head holds this many at 
 CPU_CACHE_LOGITS = 1 << 20  # on a CPU the float32 work on a chunk goes in blocks that stay in the cache
 MAX_BUCKET_VALUES = 200_000_000  # gradients are reduced over the ranks this many at a time
 SUB_GROUP_VALUES = 1_000_000_000  # ZeRO-3 steps the optimiser on this many at a time
+REMEDIES = (
+    "raise learner.workers, learner.zero_stage or learner.recompute_layers, set learner.offload_optimizer or "
+    "model.lora, or lower rollout.max_response_tokens or learner.micro_batch_tokens"
+)
 
 
 @dataclass(frozen=True)
@@ -135,8 +139,7 @@ def choose_budget(
     if least > free:
         raise InputError(
             f"a training pass on {largest:,} tokens needs {least / 2**30:.1f} GiB and a learner has {free / 2**30:.1f} "
-            "GiB left; raise learner.workers or learner.zero_stage, set learner.offload_optimizer or model.lora, "
-            "or lower rollout.max_response_tokens or learner.micro_batch_tokens"
+            f"GiB left; {REMEDIES}"
         )
     # Recomputation is given up in steps that should fit: no layer adds more than the least pass takes in all.
     recompute, used, per_layer = layers, least, 0.0

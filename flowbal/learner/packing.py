@@ -49,7 +49,7 @@ def schedule(bundles: Sequence[Bundle], ranks: int, max_tokens: int, shape: Shap
         full = (tokens > 0) & (tokens + piece.tokens > max_tokens)
         if full.all():
             batches += [[] for _ in range(ranks)]
-            tokens, flop, full = (np.pad(values, (0, ranks)) for values in (tokens, flop, full))
+            tokens, flop, full = np.pad(tokens, (0, ranks)), np.pad(flop, (0, ranks)), np.pad(full, (0, ranks))
         lightest = int(np.where(full, np.inf, flop).argmin())
         batches[lightest].append(piece)
         tokens[lightest] += piece.tokens

@@ -1,7 +1,8 @@
 """Tries the largest passes at start-up, so that a run does not die of memory hours later."""
 
-import math
 import time
+from collections.abc import Callable
+from dataclasses import replace
 
 import psutil
 import torch
@@ -9,14 +10,18 @@ import torch.distributed as dist
 
 from flowbal.errors import InputError
 from flowbal.learner.engine import Engine
-from flowbal.learner.memory import Budget, activation_bytes, choose_budget
+from flowbal.learner.memory import (
+    REMEDIES,
+    SLEEPING_SAMPLER_BYTES,
+    USABLE_SHARE,
+    Budget,
+    activation_bytes,
+    choose_budget,
+)
 from flowbal.learner.packing import Batch, filler
 from flowbal.learner.views import Views
 from flowbal.model.files import Shape
 from flowbal.records import Limits
-
-USABLE_SHARE = 0.9  # the rest is for fragmentation, and for collectives' buffers
-SLEEPING_SAMPLER_BYTES = 4 << 30  # its CUDA context and graphs stay on a shared GPU
 
 
 def probe(engine: Engine, views: Views, shape: Shape, limits: Limits, top_k: int, shared: bool) -> Budget:
@@ -28,37 +33,38 @@ def probe(engine: Engine, views: Views, shape: Shape, limits: Limits, top_k: int
             engine.settings, shape.layers, longest, "cpu", free, lambda *pass_: activation_bytes(shape, size, *pass_)
         )
 
-    def peak(tokens: int, recompute_layers: int, scoring_tokens: int = 0) -> float:
-        torch.cuda.reset_peak_memory_stats()
-        engine.scorer.recompute_layers = recompute_layers
-        scoring = Batch([filler(limits.hindsight_tokens + 1, limits.response_tokens + 1)], device)
-        scored = engine.module(Batch([filler(2, tokens)], device), top_k=top_k)
-        if top_k:  # the teacher then scores while the training pass's activations are live
-            views.hindsight(scoring)
-        engine.backward(scored)
-        if scoring_tokens:
-            views.policy(scoring)
-            views.policy(Batch([filler(2, scoring_tokens)], device))
-        engine.reset_optimizer(engine.updates)
-        return -_lowest(resting - torch.cuda.max_memory_allocated(), device)
-
     torch.cuda.empty_cache()
     resting = torch.cuda.memory_allocated()
     free = _lowest(torch.cuda.mem_get_info()[0] * USABLE_SHARE - shared * SLEEPING_SAMPLER_BYTES, device)
+    hindsight = Batch([filler(limits.hindsight_tokens + 1, limits.response_tokens + 1)], device)
 
-    def peak_or_infinity(tokens: int, recompute_layers: int) -> float:
+    def measured(passes: Callable[[], object]) -> float:
+        torch.cuda.reset_peak_memory_stats()
         try:
-            return peak(tokens, recompute_layers)
+            passes()
         except torch.OutOfMemoryError:
-            return math.inf
+            raise InputError(f"a learner's GPU cannot hold a pass on {longest:,} tokens; {REMEDIES}") from None
+        return -_lowest(resting - torch.cuda.max_memory_allocated(), device)
 
-    budget = choose_budget(engine.settings, shape.layers, longest, "cuda", free, peak_or_infinity)
-    try:
-        peak(max(budget.training_tokens, longest), budget.recompute_layers, budget.scoring_tokens)
-    except torch.OutOfMemoryError:
-        raise InputError(
-            f"{budget} does not fit the GPU; lower learner.micro_batch_tokens or raise learner.recompute_layers"
-        ) from None
+    def training(tokens: int, recompute_layers: int) -> float:
+        def passes() -> None:
+            engine.scorer.recompute_layers = recompute_layers
+            scored = engine.module(Batch([filler(2, tokens)], device), top_k=top_k)
+            if top_k:  # the teacher then scores while the training pass's activations are live
+                views.hindsight(hindsight)
+            engine.backward(scored)
+            engine.reset_optimizer(engine.updates)
+
+        return measured(passes)
+
+    def scoring(tokens: int) -> float:
+        return measured(lambda: [views.policy(batch) for batch in (hindsight, Batch([filler(2, tokens)], device))])
+
+    budget = choose_budget(engine.settings, shape.layers, longest, "cuda", free, training)
+    while budget.scoring_tokens > longest and scoring(budget.scoring_tokens) > free:
+        budget = replace(budget, scoring_tokens=budget.scoring_tokens // 2)
+    if max(training(max(budget.training_tokens, longest), budget.recompute_layers), scoring(longest)) > free:
+        raise InputError(f"{budget} does not fit a learner's GPU; {REMEDIES}")
     return budget
 
 

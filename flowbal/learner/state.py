@@ -35,7 +35,7 @@ def whole(weight: Any) -> Tensor:
         return weight.data
     shard = local_values(weight)
     gathered = shard.new_empty(dist.get_world_size() * len(shard))
-    dist.all_gather_into_tensor(gathered, shard)
+    dist.all_gather_single(gathered, shard)
     return gathered[: weight.ds_numel].view(weight.ds_shape)
 
 
@@ -51,6 +51,7 @@ def save_state(engine: Engine, views: Views, folder: Path) -> None:
             for name, tensor in _gather(engine, views, kind, names):
                 if writer == rank:
                     own[name] = tensor.to("cpu", copy=True)
+                del tensor  # before the next is gathered; a sampler may have left little room on this GPU
         if own:
             path = folder / f"{files[first + rank][0]}-{first + rank:05}.safetensors"
             try:

@@ -213,6 +213,8 @@ class Step:
         dist.all_gather_object(ranks, (loss, self.flop, sums))
         losses, flop, all_sums = zip(*ranks, strict=True)
         metrics = {"loss": sum(losses) / max(1, len(denominators)), "learner/flop": sum(flop), **self.seconds}
+        if self.setup.method.uses_hindsight and not self.setup.method.top_k:
+            metrics["hindsight/gain"] = 0.0  # unless some response had a context
         for name in sorted({name for sums in all_sums for name in sums}):
             totals, counts = zip(*(sums[name] for sums in all_sums if name in sums), strict=True)
             metrics[name] = sum(totals) / sum(counts)

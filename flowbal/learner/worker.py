@@ -48,6 +48,8 @@ class Learner:
         dtype = getattr(torch, recipe.model.dtype)
         bucket_bytes = int(recipe.cluster.sync_bucket_megabytes * 2**20)
         self.sender = Sender(shapes, lambda name: whole(engine.scorer.weights[name]), dtype, self.device, bucket_bytes)
+        if self.device.type == "cuda" and not recipe.model.lora and (shared or self.rank == 0):
+            self.sender.allocate()  # now, so that the probe and the samplers count it
         engine.reset_optimizer(0)
         budget = probe(engine, views, shape, limits, self.method.top_k, shared)
         engine.scorer.recompute_layers = budget.recompute_layers
@@ -81,6 +83,7 @@ class Learner:
 
     def save(self, folder: Path) -> None:
         save_state(self.setup.engine, self.setup.views, folder)
+        self._release_memory()
 
     def send(self, action: str, *arguments: Any) -> Any:
         """The weight-sync service's way to this rank's `Sender`."""

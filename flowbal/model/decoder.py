@@ -20,7 +20,9 @@ def compiled(function: Callable[..., Any], enabled: bool) -> Callable[..., Any]:
     """`function`, compiled for any size of the first dimension of its tensor arguments."""
     if not enabled:
         return function
-    fast = torch.compile(function, dynamic=False, fullgraph=True)
+    # That kind of reduction would compile again whenever the number of tokens crosses one of its thresholds.
+    options = {"triton.mix_order_reduction": False}
+    fast = torch.compile(function, dynamic=False, fullgraph=True, recompile_limit=64, options=options)  # type: ignore
 
     def call(*arguments: Any) -> Any:
         for argument in arguments:

@@ -12,6 +12,7 @@ FAMILIES = ("qwen3", "qwen2", "llama")
 LENGTH_DEPENDENT_ROPE = ("dynamic", "longrope")
 # Neither code nor pickles are fetched.
 SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+CPU_CACHE_BYTES = 4 << 30  # the most that a sampler on a CPU keeps of keys and values
 FINGERPRINT_SAMPLES, FINGERPRINT_BYTES = 64, 4096
 
 
@@ -99,7 +100,7 @@ def find_model(name: str, *, weights: bool = True) -> ModelFiles:
     try:
         config = json.loads((folder / "config.json").read_bytes())
         generation = folder / "generation_config.json"
-        declared = [config, json.loads(generation.read_bytes()) if generation.is_file() else {}]
+        declared: list[dict[str, Any]] = [config, json.loads(generation.read_bytes()) if generation.is_file() else {}]
         _check_supported(name, config)
         shape = Shape.of(config)
     except (OSError, json.JSONDecodeError, KeyError) as error:

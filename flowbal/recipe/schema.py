@@ -163,7 +163,7 @@ class Cluster(Section):
     schedule_timeout_seconds: float = Field(120.0, gt=0)
     """How long to wait for the cluster to offer the resources."""
     hang_timeout_seconds: float = Field(3600.0, gt=0)
-    """Waiting longer for a start, a group, a pass or a save counts as a hang, and the workers are restarted."""
+    """Waiting longer for a group, a pass or a save counts as a hang, and the workers are restarted."""
     max_restarts: int = Field(3, ge=0)
     """Faults in a row, with no new step finished between them, before the run gives up."""
     sync_bucket_megabytes: float = Field(256.0, gt=0)

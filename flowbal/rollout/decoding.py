@@ -1,8 +1,8 @@
 """The embedded sampler's tensor work: a cache with one row for each response, and the draw."""
 
 import math
-import os
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -91,7 +91,8 @@ class Decoding:
 
     def _prefill(self, batch: list[tuple[list[int], list[int]]]) -> None:
         device = self.cache.device
-        common: list[int] = os.path.commonprefix([tokens for tokens, _ in batch])  # type: ignore[assignment,arg-type]
+        columns = zip(*(tokens for tokens, _ in batch), strict=False)
+        common = [column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns)]
         rests = [tokens[len(common) :] for tokens, _ in batch]
         attention = PackedAttention([(len(common), [len(rest) for rest in rests])], device)
         copies = [(row, keys) for (_, rows), keys in zip(batch, attention.keys[1:], strict=True) for row in rows]

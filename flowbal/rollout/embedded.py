@@ -10,15 +10,13 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from flowbal.model.files import ModelFiles
+from flowbal.model.files import CPU_CACHE_BYTES, ModelFiles
 from flowbal.model.loading import adapter_file_name, add_adapter, load_model
 from flowbal.recipe.schema import Recipe
 from flowbal.records import Request
 from flowbal.rollout.decoding import Decoding, draw
 from flowbal.rollout.worker import Piece
 from flowbal.sync.transport import WeightTarget
-
-MAX_CACHE_BYTES = 4 << 30
 
 
 @dataclass
@@ -42,7 +40,7 @@ class EmbeddedEngine(WeightTarget):
         self.weights: dict[str, Tensor] = dict(model.to(self.device).requires_grad_(False).named_parameters())
         self.decoding = Decoding(model, files.shape, bool(recipe.learner.compile))
         self.stop_ids, self.max_rows = stop_ids, recipe.rollout.max_sequences
-        self.max_cache_tokens = MAX_CACHE_BYTES // (files.shape.kv_values_per_token * model.dtype.itemsize)
+        self.max_cache_tokens = CPU_CACHE_BYTES // (files.shape.kv_values_per_token * model.dtype.itemsize)
         self.waiting: list[Row] = []
         self.rows: list[Row] = []
         self.task: asyncio.Task[None] | None = None

@@ -3,7 +3,6 @@
 import asyncio
 import heapq
 import itertools
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -32,7 +31,7 @@ class SamplerPool:
         self._queue: list[_Job] = []
         self._tasks: set[asyncio.Task[None]] = set()
         self._numbers = itertools.count()
-        self._busy_seconds, self._counted_until, self._paused = 0.0, time.perf_counter(), False
+        self._busy_seconds, self._counted_until, self._paused = 0.0, asyncio.get_running_loop().time(), False
 
     def sample(self, groups: Sequence[list[Request]]) -> list["asyncio.Future[list[Response]]"]:
         """A future for each group. A group stays on one replica, which computes its prompt once."""
@@ -74,7 +73,7 @@ class SamplerPool:
         return seconds / self.replicas
 
     def _count_busy(self) -> None:
-        now = time.perf_counter()
+        now = asyncio.get_running_loop().time()
         if not self._paused:
             self._busy_seconds += (now - self._counted_until) * sum(map(bool, self.load.values()))
         self._counted_until = now

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import os
 import shutil
 import tempfile
 from collections.abc import Collection
@@ -18,11 +19,10 @@ from vllm.utils.import_utils import import_pynvml
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from flowbal.errors import InputError
-from flowbal.model.files import ModelFiles
+from flowbal.model.files import CPU_CACHE_BYTES, ModelFiles
 from flowbal.model.loading import lora_config
 from flowbal.recipe.schema import Recipe
 from flowbal.records import Limits, Request
-from flowbal.rollout.embedded import MAX_CACHE_BYTES
 from flowbal.rollout.worker import Piece
 
 CPU_BLOCK_TOKENS = 32
@@ -56,11 +56,18 @@ class VllmEngine:
             rank = min(size for size in get_args(MaxLoRARanks) if size >= self.lora.rank)
             self.arguments |= {"enable_lora": True, "max_lora_rank": rank}
         if device == "cuda":
+            os.environ.setdefault("VLLM_ENGINE_READY_TIMEOUT_S", "86400")  # the driver keeps the deadline
+            os.environ.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")  # seeded requests never use what it would compile
             free = min(free / total for free, total in map(_memory, range(rollout.tensor_parallel)))
             self.arguments |= {"gpu_memory_utilization": free * rollout.gpu_memory_share, "enable_sleep_mode": shared}
         else:
+            os.environ |= {
+                "CUDA_VISIBLE_DEVICES": "-1",  # vLLM takes an empty list for GPUs still to come, and turns to Triton
+                "TORCHDYNAMO_DISABLE": "1",
+                "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # a lone worker needs no process of its own
+            }
             sequence = (limits.sampler_tokens + 2 * CPU_BLOCK_TOKENS) * files.shape.kv_values_per_token * 4
-            cache = max(2 * sequence, min(rollout.max_sequences * sequence, MAX_CACHE_BYTES))
+            cache = max(2 * sequence, min(rollout.max_sequences * sequence, CPU_CACHE_BYTES))
             self.arguments |= {"enforce_eager": True, "block_size": CPU_BLOCK_TOKENS, "kv_cache_memory_bytes": cache}
         self.adapter: LoRARequest | None = None
         self.asleep = False

@@ -5,6 +5,7 @@ import os
 import secrets
 import signal
 import socket
+import subprocess
 import tempfile
 import threading
 from collections.abc import Iterator
@@ -47,13 +48,15 @@ def connect(recipe: Recipe) -> Iterator[Connection]:
         if not ray.is_initialized():
             if threading.current_thread() is threading.main_thread():  # Ray puts in a handler, and leaves it there
                 stack.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
+            # Ray would report each dead worker at length, ahead of our own line about it.
+            stack.enter_context(patch.object(ray._private.worker, "_worker_logs_enabled", False))
             if address:
                 stack.callback(ray.shutdown)
                 _join(address)
             else:
                 folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="flowbal-", ignore_cleanup_errors=True))
                 _start_private(Path(folder), stack)
-                stack.callback(_end_private)
+                stack.enter_context(_ending_private(folder))
         gpus = int(ray.cluster_resources().get("GPU", 0))
         yield Connection(folder, gpus, _gpu_bytes() if gpus else None)
 
@@ -103,6 +106,7 @@ def _start_private(folder: Path, stack: ExitStack) -> None:
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this is what keeps Ray on 127.0.0.1
+        "RAY_process_group_cleanup_enabled": "1",  # a killed sampler takes its engine's processes with it
         "RAY_enable_worker_prestart": "0",
         "RAY_prestart_worker_first_driver": "0",
     }
@@ -133,12 +137,28 @@ def _deaf_to_sigterm() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-def _end_private() -> None:
-    daemons = [psutil.Process(process.pid) for _, process in ray._private.worker._global_node.live_processes()]
-    processes = daemons + [child for daemon in daemons for child in daemon.children(recursive=True)]
-    ray._private.worker._global_node.kill_all_processes = lambda **_: None  # it would wait for SIGTERM to be heard
-    ray.shutdown()
-    for process in processes:
-        with suppress(psutil.NoSuchProcess):
-            process.kill()
-    psutil.wait_procs(daemons, timeout=10)
+@contextmanager
+def _ending_private(folder: str) -> Iterator[None]:
+    node = ray._private.worker._global_node
+    daemons = [psutil.Process(process.pid) for _, process in node.live_processes()]
+
+    def family() -> list[psutil.Process]:
+        living = filter(psutil.Process.is_running, daemons)
+        return daemons + [child for daemon in living for child in daemon.children(recursive=True)]
+
+    # If this process is killed, Ray's agents linger and its folder stays. The janitor hears the pipe close.
+    script = 'read line; kill -9 "$@"; sleep 1; rm -rf "$0"'
+    command = ["sh", "-c", script, folder, *(str(process.pid) for process in family())]
+    janitor = subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True)
+    try:
+        yield
+    finally:
+        processes = family()
+        node.kill_all_processes = lambda **_: None  # it would wait for SIGTERM to be heard
+        ray.shutdown()
+        janitor.kill()
+        janitor.communicate()
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        psutil.wait_procs(daemons, timeout=10)

@@ -47,11 +47,15 @@ class Dashboard:
 
         assert self.recipe.wandb is not None
         try:
+            if not (id_file := self.folder / "wandb-id").exists():
+                write_whole(id_file, uuid.uuid4().hex)
+            name = id_file.read_text()
             try:
-                run = self._open(wandb, self.recipe.wandb.mode)
+                run = self._open(wandb, self.recipe.wandb.mode, name)
             except wandb.Error as error:
-                log.warning("W&B is out of reach (%s); `wandb sync` can send this run later", type(error).__name__)
-                run = self._open(wandb, "offline")
+                advice = f"`wandb sync --append --id {name}` sends the offline run later"
+                log.warning("W&B is out of reach (%s); %s", type(error).__name__, advice)
+                run = self._open(wandb, "offline", f"{name}-offline")  # the failed attempt still holds the id
             # W&B drops rows behind its own counter, as a resumed run's are. Ours go against our own axis.
             run.define_metric("*", step_metric="step")
             while (row := self.rows.get()) is not None:
@@ -62,14 +66,12 @@ class Dashboard:
         except Exception as error:
             log.warning("W&B failed (%s); metrics.jsonl still has every step", type(error).__name__)
 
-    def _open(self, wandb: Any, mode: str | None) -> Any:
-        settings, id_file = self.recipe.wandb, self.folder / "wandb-id"
+    def _open(self, wandb: Any, mode: str | None, run_id: str) -> Any:
+        settings = self.recipe.wandb
         assert settings is not None
-        if not id_file.exists():
-            write_whole(id_file, uuid.uuid4().hex)
         return wandb.init(
             **settings.model_dump() | {"mode": mode, "name": settings.name or self.folder.name},
-            id=id_file.read_text(),
+            id=run_id,
             resume="allow",
             reinit="create_new",
             dir=self.folder,

@@ -2,7 +2,7 @@
 
 from flowbal.errors import InputError
 from flowbal.learner.memory import SLEEPING_SAMPLER_BYTES, USABLE_SHARE, Budget, Footprint, choose_budget
-from flowbal.model.files import Shape
+from flowbal.model.files import CPU_CACHE_BYTES, Shape
 from flowbal.recipe.schema import Recipe
 from flowbal.records import Limits
 from flowbal.run.hardware import Hardware
@@ -10,7 +10,6 @@ from flowbal.run.layout import lay_out, settle
 
 CONTEXT_BYTES = 1.5e9  # CUDA's and NCCL's own, in a learner
 VLLM_WORKING_BYTES = 3e9  # activations, logits and CUDA graphs
-EMBEDDED_CACHE_BYTES = 4 << 30
 # What the step time assumes.
 PROMPT_TOKENS, MIXED_SHARE = 150, 0.4
 FLOP_SHARE, BANDWIDTH_SHARE = 0.5, 0.7
@@ -82,7 +81,7 @@ class Estimate:
             cache = max(0, free * rollout.gpu_memory_share - weights - VLLM_WORKING_BYTES)
         else:
             responses = min(rollout.max_sequences, rollout.prompts_per_step * rollout.responses_per_prompt)
-            cache = max(sequence, min(EMBEDDED_CACHE_BYTES, responses * sequence))
+            cache = max(sequence, min(CPU_CACHE_BYTES, responses * sequence))
         self.sampler = {"weights": weights, "sync buckets": 0 if shared else footprint.sync, "KV cache": cache}
         self.cache_tokens = int(cache / self.token_bytes)
         if cache < sequence:

@@ -16,12 +16,13 @@ from flowbal.records import Group, Limits
 from flowbal.rollout.pool import SamplerPool
 from flowbal.run.cluster import Connection
 from flowbal.run.layout import lay_out, settle
-from flowbal.run.placement import Placement
+from flowbal.run.placement import Placement, worker_files
 from flowbal.run.remote import Worker
 from flowbal.run.watch import Stopped, Watch
 from flowbal.sync.service import WeightSync
 
 T = TypeVar("T")
+START_SECONDS = 1800  # loading and compiling may take this long, however quick the steps are
 
 
 class Fleet:
@@ -48,11 +49,12 @@ class Fleet:
     async def started(self, logs: Path, version: int = 0, checkpoint: Path | None = None) -> AsyncIterator[None]:
         """The samplers end up running, with the learners' weights."""
         timeout = self.recipe.cluster.schedule_timeout_seconds
-        self.placement, self.version = Placement(self.layout, self.connection, timeout, logs), version
         logs.mkdir(exist_ok=True)
+        self.placement = Placement(self.layout, self.connection, timeout, logs, worker_files(self.recipe, self.files))
+        self.version = version
         try:
             starting = asyncio.ensure_future(self._start(checkpoint))
-            await self._first_of([starting, self.stop])
+            await self._first_of([starting, self.stop], starting=True)
             if not starting.done():
                 raise Stopped
             starting.result()
@@ -85,7 +87,7 @@ class Fleet:
     async def make_way(self) -> None:
         """Samplers hand their devices to the learners, until the next `publish`."""
         self.pool.set_paused(True)
-        await self._mend(lambda: asyncio.gather(*(sampler.pause(True) for sampler in self._samplers())))
+        await self._mend(self._sleep)
 
     async def publish(self, version: int) -> None:
         self.version = version
@@ -112,7 +114,8 @@ class Fleet:
         self.learners = await asyncio.gather(*map(start, range(len(self.layout.learners))))
         if self.learners:
             store = await self._host_store()
-            self.traits = await self.on_learners("start", store, self.limits, self.layout.shared, checkpoint)
+            arguments = store, self.limits, self.layout.shared, checkpoint
+            self.traits = (await asyncio.gather(*(learner.start(*arguments) for learner in self.learners)))[0]
 
     async def _start_samplers(self) -> None:
         async def start(replica: int) -> None:
@@ -136,6 +139,8 @@ class Fleet:
                 await self.sync.broadcast(self._samplers(), await self._host_store())
 
     async def _publish(self) -> None:
+        if self.layout.shared and self.learners:  # a new sampler has filled its GPU, and the transfer needs room
+            await self._sleep()
         if self.learners:
             await self.sync.publish(self._samplers(), self.version)
         else:
@@ -151,7 +156,7 @@ class Fleet:
                         worker.kill()
                 # A fault in here is not caught: it restarts the whole fleet.
                 for stage in (self._start_samplers, self._connect, self._publish):
-                    await self._in_time(stage())
+                    await self._in_time(stage(), starting=True)
             try:
                 await self._in_time(action())
                 return
@@ -159,6 +164,9 @@ class Fleet:
                 # The others may be stuck half way through a broadcast, so they all go.
                 for sampler in list(self.pool.load):
                     self.pool.discharge(sampler, fault)
+
+    async def _sleep(self) -> None:
+        await asyncio.gather(*(sampler.pause(True) for sampler in self._samplers()))
 
     async def _nothing(self) -> None:
         pass
@@ -171,13 +179,13 @@ class Fleet:
             raise self.pool.fault.result()
         return [self.pool.samplers[replica] for replica in range(self.pool.replicas)]
 
-    async def _in_time(self, awaitable: Awaitable[T]) -> T:
+    async def _in_time(self, awaitable: Awaitable[T], starting: bool = False) -> T:
         future = asyncio.ensure_future(awaitable)
-        await self._first_of([future])
+        await self._first_of([future], starting)
         return future.result()
 
-    async def _first_of(self, futures: Sequence["asyncio.Future[Any]"]) -> None:
-        seconds = self.recipe.cluster.hang_timeout_seconds
+    async def _first_of(self, futures: Sequence["asyncio.Future[Any]"], starting: bool = False) -> None:
+        seconds = max(self.recipe.cluster.hang_timeout_seconds, START_SECONDS if starting else 0)
         done, _ = await asyncio.wait(futures, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
         if not done:
             raise Fault(f"no worker has answered for {seconds:g} s (cluster.hang_timeout_seconds)")

@@ -53,11 +53,11 @@ class RunFolder:
     def recipe(self) -> Recipe | None:
         """None unless a run made this folder."""
         file = self.path / "recipe.yaml"
-        recipe = load_recipe(file) if file.is_file() else None
-        if recipe is None or "format" not in recipe.versions:
+        if not file.is_file() or b"\nversions:\n" not in file.read_bytes():
             return None
-        if recipe.versions["format"] != FORMAT:
-            raise InputError(f"{self.path} has format {recipe.versions['format']}; this flowbal reads {FORMAT}")
+        recipe = load_recipe(file)
+        if recipe.versions.get("format") != FORMAT:
+            raise InputError(f"{self.path} has format {recipe.versions.get('format')}; this flowbal reads {FORMAT}")
         return recipe
 
     def check(self, recipe: Recipe) -> None:

@@ -1,6 +1,6 @@
 """The figures of a step that the driver can work out itself."""
 
-import time
+import asyncio
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -12,17 +12,18 @@ from flowbal.records import Group
 
 class Stopwatch:
     def __init__(self) -> None:
-        self.started = time.perf_counter()
+        self.now = asyncio.get_running_loop().time
+        self.started = self.now()
         self.seconds: dict[str, float] = defaultdict(float)
 
     @contextmanager
     def __call__(self, part: str) -> Iterator[None]:
-        start = time.perf_counter()
+        start = self.now()
         yield
-        self.seconds[part] += time.perf_counter() - start
+        self.seconds[part] += self.now() - start
 
     def metrics(self, sampler_busy_seconds: float, tokens: float) -> dict[str, float]:
-        total = time.perf_counter() - self.started
+        total = self.now() - self.started
         return {
             "time/step": total,
             "time/wait": total - sum(self.seconds.values()),  # for samplers and graders

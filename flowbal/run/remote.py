@@ -7,9 +7,11 @@ import faulthandler
 import functools
 import os
 import pkgutil
-import re
 import socket
-from collections.abc import Callable, Coroutine
+import sys
+import traceback
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -21,43 +23,39 @@ from flowbal.errors import Fault, InputError, RunError, SamplerFault
 
 CLASSES = {"learner": "flowbal.learner.worker:Learner", "sampler": "flowbal.rollout.worker:Sampler"}
 MAX_CALLS_IN_FLIGHT = 1_000_000
-TERMINAL_COLOUR = re.compile(r"\x1b\[\d+m")
 
 
 class Host:
     def settle_in(self, name: str, log: Path, rivals: int) -> str:
         """Returns this node's address."""
-        if not log.parent.is_dir():
-            raise InputError(
-                f"output_dir: {socket.gethostname()} cannot see {log.parents[1]}; it must be shared storage"
-            )
         descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
         for stream in (1, 2):
             os.dup2(descriptor, stream)
         faulthandler.enable()
         print(f"{name} is process {os.getpid()} on {socket.gethostname()}", flush=True)
         os.environ["OMP_NUM_THREADS"] = str(max(1, len(os.sched_getaffinity(0)) // rivals))
+        assert "torch" not in sys.modules  # it reads that when it is imported
         address = ray.util.get_node_ip_address()
         for interface, addresses in psutil.net_if_addrs().items():
             if any(own.address == address for own in addresses):  # gloo would go by the host's name, which often lies
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         return address
 
-    def build(self, role: str, *arguments: Any) -> None:
-        import torch
-
-        torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
-        self.hosted = pkgutil.resolve_name(CLASSES[role])(*arguments)
+    def build(self, hosted: str, *arguments: Any) -> None:
+        with _plain_errors():
+            self.hosted = pkgutil.resolve_name(hosted)(*arguments)
 
 
 class LearnerHost(Host):
     def call(self, method: str, *arguments: Any) -> Any:
-        return getattr(self.hosted, method)(*arguments)
+        with _plain_errors():
+            return getattr(self.hosted, method)(*arguments)
 
 
 class SamplerHost(Host):
     async def call(self, method: str, *arguments: Any) -> Any:
-        return await getattr(self.hosted, method)(*arguments)
+        with _plain_errors():
+            return await getattr(self.hosted, method)(*arguments)
 
 
 class Worker:
@@ -75,7 +73,7 @@ class Worker:
         self.address = await self._result(self.actor.settle_in.remote(self.name, log, rivals))
 
     async def build(self, *arguments: Any) -> None:
-        await self._result(self.actor.build.remote(self.role, *arguments))
+        await self._result(self.actor.build.remote(CLASSES[self.role], *arguments))
 
     def __getattr__(self, method: str) -> Callable[..., Coroutine[Any, Any, Any]]:
         return functools.partial(self._call, method)
@@ -94,11 +92,21 @@ class Worker:
             cause = error.cause
             if isinstance(cause, InputError):
                 raise cause from None
-            message = f"{self.name} failed: {type(cause).__name__}: {cause} (see {self.log})"
-            if isinstance(cause, OSError) and self.role == "learner":
-                raise RunError(message) from None
             # Devices and collectives raise RuntimeError. Anything else in a learner would only happen again.
             passing = isinstance(cause, RuntimeError) or (self.role == "sampler" and not self.starting)
-            raise (fault if passing else RunError)(f"{message}\n{TERMINAL_COLOUR.sub('', str(error))}") from None
+            raise (fault if passing else RunError)(f"{self.name} failed: {cause} (see {self.log})") from None
         except RayError as error:
             raise fault(f"{self.name} died (see {self.log}): {str(error).splitlines()[0]}") from None
+
+
+@contextmanager
+def _plain_errors() -> Iterator[None]:
+    """The traceback stays in the worker's log. To unpickle a library's own error, the driver would import it."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        traceback.print_exc()
+        kind = RuntimeError if isinstance(error, RuntimeError) else Exception
+        raise kind(f"{type(error).__name__}: {error}") from None

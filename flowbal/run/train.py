@@ -9,6 +9,7 @@ from flowbal.recipe.schema import Recipe
 from flowbal.run.export import exported_step, write_model
 from flowbal.run.folder import RunFolder, locked
 from flowbal.run.inputs import pin_files, read_inputs
+from flowbal.run.plan import check_fit
 from flowbal.run.watch import Watch
 from flowbal.tasks.grading.pool import GraderPool
 from flowbal.tasks.stream import fingerprint
@@ -66,10 +67,11 @@ def _train(recipe: Recipe, folder: RunFolder) -> None:
             await graders.ready()
             checkpoint = folder.checkpoints.newest()
             step = checkpoint.step if checkpoint else 0
-            folder.rewind(checkpoint and step)
+            folder.rewind(step if checkpoint else None)
             fleet = Fleet(recipe, inputs.files, inputs.limits, connection, watch, recipe.learner.workers)
+            check_fit(fleet.recipe, inputs.files.shape, inputs.limits, fleet.layout, connection.gpu_bytes)
             log.info("%s at step %d: %s", "resuming" if checkpoint else "starting", step, fleet.describe())
-            async with fleet.started(folder.path / "logs", step, checkpoint and checkpoint.path):
+            async with fleet.started(folder.path / "logs", step, checkpoint.path if checkpoint else None):
                 limit, own_context = inputs.limits.hindsight_tokens, fleet.traits["own_context"]
                 hindsight = HindsightPrompter(inputs.prompter, recipe.hindsight, limit, own_context)
                 rollouts = Rollouts(

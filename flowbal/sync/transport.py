@@ -12,9 +12,11 @@ import math
 import os
 import pickle
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -25,7 +27,7 @@ from flowbal.sync.buckets import in_buckets
 from flowbal.sync.stores import join_store
 
 Layout = Sequence[Sequence[tuple[str, Sequence[int]]]]  # for each bucket, its tensors' names and shapes
-BROADCAST_TIMEOUT = timedelta(minutes=5)
+BROADCAST_TIMEOUT = timedelta(minutes=2)
 IPC_DEVICE_ARGUMENT = 6  # in the arguments of torch's rebuild_cuda_tensor
 
 
@@ -40,10 +42,18 @@ class _End:
     def join(self, store: str, rank: int, size: int) -> None:
         """A group of its own, beside whatever groups DeepSpeed or vLLM have in this process."""
         self.leave()
+        self.allocate()
+        if self.device.type == "cpu":
+            self.group = dist.ProcessGroupGloo(join_store(store), rank, size, BROADCAST_TIMEOUT)
+            return
+        # By default, a member that is lost would take the others' processes down with it.
+        with patch.dict(os.environ, TORCH_NCCL_ASYNC_ERROR_HANDLING="2"):
+            self.group = dist.ProcessGroupNCCL(join_store(store), rank, size, BROADCAST_TIMEOUT)  # type: ignore[arg-type]
+        self.group.eager_connect_single_device(self.device)
+
+    def allocate(self) -> None:
         if self.slots is None:
             self.slots = torch.empty(2, self.slot_values, dtype=self.dtype, device=self.device)
-        backend: Any = dist.ProcessGroupNCCL if self.device.type == "cuda" else dist.ProcessGroupGloo
-        self.group = backend(join_store(store), rank, size, BROADCAST_TIMEOUT)
 
     def leave(self) -> None:
         if self.group is not None:
@@ -95,8 +105,7 @@ class Sender(_End):
     def share(self) -> bytes | str:
         """A handle with which one receiver on this device opens the slots."""
         if self.device.type == "cuda":
-            if self.slots is None:
-                self.slots = torch.empty(2, self.slot_values, dtype=self.dtype, device=self.device)
+            self.allocate()
             return pickle.dumps(reduce_tensor(self.slots))
         if self._memory_path is None:  # nameless memory, which no crash can leave behind
             self._memory_path = f"/proc/{os.getpid()}/fd/{os.memfd_create('flowbal-weights')}"
@@ -105,17 +114,30 @@ class Sender(_End):
 
     def tick(self, tick: int) -> bool:
         """False if the broadcast broke. That is a sampler's fault, and must not put the learners out of step."""
-        broadcast = self._broadcast(tick - 1)
+        expected, broadcast = self.group is not None, None
+        with self._leaving_if_broken():
+            broadcast = self._broadcast(tick - 1)
         if tick < len(self.layout):
-            values = [self.read(name) for name, _ in self.layout[tick]]
-            if self.slots is not None:
-                torch.cat([tensor.flatten() for tensor in values], out=self._slot(tick))
-        try:
+            self._gather(tick)
+        with self._leaving_if_broken():
             self._settle(broadcast)
+        if tick == len(self.layout):
+            torch.cuda.empty_cache()  # a sampler on this GPU is about to take its cache back
+        return expected == (self.group is not None)
+
+    def _gather(self, bucket: int) -> None:
+        values = [self.read(name) for name, _ in self.layout[bucket]]  # a collective, even on a rank without slots
+        if self.slots is not None:
+            torch.cat([tensor.flatten() for tensor in values], out=self._slot(bucket))
+
+    @contextmanager
+    def _leaving_if_broken(self) -> Iterator[None]:
+        try:
+            yield
         except RuntimeError:
+            if self.group is None:
+                raise
             self.leave()
-            return False
-        return True
 
 
 class Receiver(_End):
@@ -183,6 +205,7 @@ class WeightTarget:
         self.receiver.tick(tick)
         if last:
             self.receiver.check_complete(self.sync_end())
+            torch.cuda.empty_cache()
 
     def sync_audit(self) -> None:
         self.receiver.checksum = 0

@@ -1,7 +1,9 @@
 """One contract, held by the embedded sampler and by real vLLM (pitfalls 1, 2, 4 to 8 and 14)."""
 
 import asyncio
+import os
 from collections import Counter
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -84,16 +86,8 @@ def bench(request, tiny_models):
     engine, family, device = request.param
     if engine == "vllm" and device == "cpu" and torch.cuda.is_available():
         pytest.skip("a process can hold vLLM for one platform only")
-    with pytest.MonkeyPatch.context() as patch:
-        if device == "cpu":
-            for name, value in {
-                "VLLM_TORCHCPU": "1",
-                "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-                "OMP_NUM_THREADS": "1",
-            }.items():
-                patch.setenv(name, value)
-        patch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
-        patch.setenv("TORCHDYNAMO_DISABLE", str(int(device == "cpu")))
+    on_cpu = {"VLLM_TORCHCPU": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"}
+    with patch.dict(os.environ, on_cpu if device == "cpu" else {}, VLLM_WORKER_MULTIPROC_METHOD="spawn"):
         started = Bench(tiny_models[family], engine, device)
     started.run(started.update())
     yield started

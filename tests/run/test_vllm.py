@@ -36,7 +36,7 @@ def test_a_broadcast_from_two_ranks_survives_a_sampler_killed_in_mid_step_and_in
 
 def test_lora_with_two_ranks(tiny_model, tmp_path):
     overrides = ["rollout.engine=vllm", "model.lora.rank=4", "learner={workers: 2, lr: 0.02}", "deterministic=false"]
-    assert_in_step(flowbal.train(tiny.recipe(tiny_model, tmp_path, *overrides)), 3)
+    assert_in_step(flowbal.train(tiny.recipe(tiny_model, tmp_path, *overrides, "cluster.max_restarts=0")), 3)
 
 
 @pytest.mark.long

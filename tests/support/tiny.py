@@ -35,7 +35,7 @@ def make_tokenizer():
     return tokenizer
 
 
-def make_model(folder, family="qwen3", tied=True, seed=0, **changes):
+def make_model(folder, family="qwen3", tied=True, seed=0, spread=0.08, dtype=torch.float32, **changes):
     """Its files set traps: dropout, two end tokens, a pad token that is one of them, and extreme sampling defaults."""
     tokenizer = make_tokenizer()
     sizes = {
@@ -49,11 +49,11 @@ def make_model(folder, family="qwen3", tied=True, seed=0, **changes):
     config = CONFIGS[family](
         **sizes, tie_word_embeddings=tied, attention_dropout=0.5, bos_token_id=BOS, eos_token_id=END
     )
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for name, weight in model.named_parameters():
-            weight.copy_(0.08 * torch.randn(weight.shape, generator=generator) + ("norm" in name))
+            weight.copy_(spread * torch.randn(weight.shape, generator=generator) + ("norm" in name))
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     traps = {"eos_token_id": [END, STOP], "temperature": 0.01, "top_k": 1, "top_p": 0.1, "repetition_penalty": 2.0}
