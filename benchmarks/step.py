@@ -25,7 +25,7 @@ from flowbal.recipe.loader import dump_recipe, load_recipe
 from flowbal.run.placement import KEEP_FREED_MEMORY, QUIET
 from tests.support import rewards
 
-WARM_UP_STEPS = 2
+WARM_UP_STEPS = 1
 FAST = ["rollout.max_staleness=1", "method.skip_equal_rewards=true"]
 PEERS = {  # all in bfloat16, and without recomputation unless they say so
     "sdpa-32": {"attention": "sdpa", "per_device_train_batch_size": 32},

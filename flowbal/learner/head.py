@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from flowbal.learner.memory import CHUNK_LOGITS, CPU_CACHE_LOGITS
+from flowbal.learner.packing import ROW_MULTIPLE
 from flowbal.model.decoder import compiled
 
 
@@ -77,5 +78,5 @@ class LogProbHead(nn.Module):
 
     def rows(self, weight: Tensor) -> tuple[int, int]:
         """Positions in a chunk, and in a block of it."""
-        rows = max(1, CHUNK_LOGITS[weight.device.type] // len(weight))
-        return rows, rows if weight.is_cuda else max(2, CPU_CACHE_LOGITS // len(weight))
+        rows = ROW_MULTIPLE * max(1, CHUNK_LOGITS[weight.device.type] // len(weight) // ROW_MULTIPLE)
+        return rows, rows if weight.is_cuda else 2 * max(1, CPU_CACHE_LOGITS // len(weight) // 2)

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from flowbal.records import Tokens
 
 Key = tuple[int, int]  # a group's index, and a response's index in it
+ROW_MULTIPLE = 32  # matrix products on a CPU are half again as fast when no tile is left ragged
 
 
 @dataclass(frozen=True)
@@ -93,12 +94,20 @@ class Batch:
                 targets.append(tokens)
                 sources += [np.array([self.prefixes[-1].stop - 1]), np.arange(end, end + len(tokens) - 1)]
                 end += len(tokens) - 1
-        self.tokens, self.targets, self.sources = (
-            torch.from_numpy(np.concatenate(parts, dtype=np.int64)).to(device) for parts in (inputs, targets, sources)
-        )
         layout = [(len(b.prefix), [len(tokens) - 1 for tokens in b.continuations.values()]) for b in bundles]
+        if blanks := -end % ROW_MULTIPLE:
+            layout.append((blanks, []))
         self.attention = PackedAttention(layout, device)
+        self.tokens, self.targets, self.sources = (
+            pad_rows(torch.from_numpy(np.concatenate(parts, dtype=np.int64))).to(device)
+            for parts in (inputs, targets, sources)
+        )
 
     def by_key(self, values: torch.Tensor) -> dict[Key, torch.Tensor]:
         """Cuts a tensor with one row for each target into continuations."""
-        return dict(zip(self.keys, values.split(self.lengths), strict=True))
+        *parts, _ = values.split([*self.lengths, len(values) - sum(self.lengths)])
+        return dict(zip(self.keys, parts, strict=True))
+
+
+def pad_rows(rows: torch.Tensor) -> torch.Tensor:
+    return torch.cat([rows, rows.new_zeros(-len(rows) % ROW_MULTIPLE, *rows.shape[1:])])

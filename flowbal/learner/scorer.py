@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from flowbal.learner.head import LogProbHead
-from flowbal.learner.packing import Batch
+from flowbal.learner.packing import Batch, pad_rows
 from flowbal.model.decoder import Decoder
 
 METHOD_HEAD = "method_head."  # the prefix of its parameters' names, which no exported model has
@@ -33,7 +33,7 @@ class Scorer(nn.Module):
 
     def forward(self, batch: Batch, ids: Tensor | None = None, top_k: int = 0) -> Scored:
         hidden = self.decoder(batch.tokens, batch.attention.positions, batch.attention, self.recompute_layers)
-        ids = batch.targets[:, None] if ids is None else ids
+        ids = batch.targets[:, None] if ids is None else pad_rows(ids)
         logprobs, ids = self.head(hidden.index_select(0, batch.sources), ids, top_k)
         if self.method_head is None:
             return Scored(logprobs, ids, None)

@@ -33,21 +33,25 @@ def compiled(function: Callable[..., Any], enabled: bool) -> Callable[..., Any]:
     return call
 
 
+def _norm(norm: Any, hidden: Tensor) -> Tensor:
+    return torch.rms_norm(hidden, hidden.shape[-1:], norm.weight, norm.variance_epsilon)  # one call instead of eight
+
+
 def _before_attention(layer: Any, hidden: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
-    attention, hidden = layer.self_attn, layer.input_layernorm(hidden)
+    attention, hidden = layer.self_attn, _norm(layer.input_layernorm, hidden)
     query, key, value = (
         project(hidden).unflatten(1, (-1, attention.head_dim))
         for project in (attention.q_proj, attention.k_proj, attention.v_proj)
     )
     if hasattr(attention, "q_norm"):
-        query, key = attention.q_norm(query), attention.k_norm(key)
+        query, key = _norm(attention.q_norm, query), _norm(attention.k_norm, key)
     half = attention.head_dim // 2
     return *(torch.addcmul(part * cos, part.roll(half, -1), sin) for part in (query, key)), value
 
 
 def _after_attention(layer: Any, hidden: Tensor, attended: Tensor) -> Tensor:
     hidden = hidden + layer.self_attn.o_proj(attended)
-    return hidden + layer.mlp(layer.post_attention_layernorm(hidden))
+    return hidden + layer.mlp(_norm(layer.post_attention_layernorm, hidden))
 
 
 class Block(nn.Module):

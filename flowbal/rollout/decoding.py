@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from flowbal.records import Tokens
 
 PREFILL_TOKENS = 2048
-CACHE_GROWTH_TOKENS = 64
+CACHE_GROWTH_TOKENS = 32
 DRAW_BLOCK = 256
 NUCLEUS_GUESS = 512
 TYPICAL_ROWS = 32
@@ -43,7 +43,7 @@ class PackedLinear(nn.Module):
 class Decoding:
     """Rows that each wait for their next token."""
 
-    def __init__(self, model: Any, shape: Shape, compile: bool) -> None:
+    def __init__(self, model: Any, shape: Shape) -> None:
         self.packed: dict[Tensor, PackedLinear] = {}
         self.embedding = model.get_input_embeddings().weight
         on_cpu = self.embedding.device.type == "cpu"
@@ -52,7 +52,7 @@ class Decoding:
                 if isinstance(module, nn.Linear) and ".lora_" not in name:
                     model.set_submodule(name, self.packed.setdefault(module.weight, PackedLinear(module)))
                     self._forget_plain(module.weight)
-        self.decoder, self.head, self.shape = Decoder(model, compile), model.lm_head, shape
+        self.decoder, self.head, self.shape = Decoder(model), model.lm_head, shape
         self.clear()
 
     def set_weight(self, weight: Tensor, values: Tensor) -> None:
@@ -111,18 +111,20 @@ class Decoding:
     def logits(self) -> Tensor:
         """Reads each row's newest token. Returns [rows, vocabulary]."""
         self._reserve()
-        device, count, length = self.cache.device, len(self.cached), max(self.cached) + 1
+        device, count, shape = self.cache.device, len(self.cached), self.shape
         places, rows = torch.tensor(self.cached, device=device), torch.arange(count, device=device)
-        unwritten = torch.arange(length, device=device) > places[:, None, None, None]
-        mask = self.cache.new_zeros(unwritten.shape).masked_fill_(unwritten, -math.inf)
-        keys, values = (side.unbind() for side in self.cache[:, :, :count, :, :length].unbind(1))
+        # A slice along the length would be copied for every product, so the whole cache is read, and kept tight.
+        unwritten = torch.arange(self.cache.shape[4], device=device) > places.repeat_interleave(shape.kv_heads)[:, None]
+        mask = self.cache.new_zeros(unwritten.shape).masked_fill_(unwritten, -math.inf)[:, None]
+        keys, values = (side.unbind() for side in self.cache[:, :, :count].unbind(1))
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
             keys[layer][rows, :, places] = key
             values[layer][rows, :, places] = value
             # The heads that share a key head pose as its queries, so the cache is read once.
-            query = query.unflatten(1, (self.shape.kv_heads, -1))
-            return F.scaled_dot_product_attention(query, keys[layer], values[layer], mask)
+            queries = query.reshape(len(mask), -1, shape.head_dim)
+            scores = torch.baddbmm(mask, queries, keys[layer].flatten(0, 1).mT, alpha=shape.head_dim**-0.5)
+            return scores.softmax(-1).bmm(values[layer].flatten(0, 1)).view(query.shape)
 
         return self.head(self.decoder(torch.tensor(self.newest, device=device), places, attend))
 
@@ -139,10 +141,12 @@ class Decoding:
 
     def _reserve(self) -> None:
         old, rows, length = self.cache, len(self.cached), max(self.cached) + 1
-        if rows > old.shape[2] or length > old.shape[4]:
-            length += max(CACHE_GROWTH_TOKENS, length // 4)
-            self.cache = old.new_zeros(*old.shape[:2], rows, old.shape[3], length, old.shape[5])
-            self.cache[:, :, : old.shape[2], :, : old.shape[4]] = old[:, :, :rows, :, :length]
+        length += -length % CACHE_GROWTH_TOKENS
+        if rows > old.shape[2] or length != old.shape[4]:
+            kept_rows, kept = min(rows, old.shape[2]), min(length, old.shape[4])
+            self.cache = old.new_empty(*old.shape[:2], rows, old.shape[3], length, old.shape[5])
+            self.cache[:, :, :kept_rows, :, :kept] = old[:, :, :rows, :, :kept]
+            self.cache[:, :, :kept_rows, :, kept:] = self.cache[:, :, kept_rows:] = 0
 
 
 def draw(logits: Tensor, settings: Sequence[Sampling], uniforms: Tensor) -> tuple[Tensor, Tensor]:

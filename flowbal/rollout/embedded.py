@@ -38,7 +38,7 @@ class EmbeddedEngine(WeightTarget):
             add_adapter(model, recipe.model.lora)
         self.device = torch.device(device, 0) if device == "cuda" else torch.device(device)
         self.weights: dict[str, Tensor] = dict(model.to(self.device).requires_grad_(False).named_parameters())
-        self.decoding = Decoding(model, files.shape, bool(recipe.learner.compile))
+        self.decoding = Decoding(model, files.shape)
         self.stop_ids, self.max_rows = stop_ids, recipe.rollout.max_sequences
         self.max_cache_tokens = CPU_CACHE_BYTES // (files.shape.kv_values_per_token * model.dtype.itemsize)
         self.waiting: list[Row] = []
@@ -61,7 +61,7 @@ class EmbeddedEngine(WeightTarget):
     async def _run(self) -> None:
         try:
             while self.waiting or self.rows:
-                with torch.no_grad():
+                with torch.inference_mode():
                     self._admit()
                     self._advance()
                 await asyncio.sleep(0)  # lets requests and interruptions in between two tokens

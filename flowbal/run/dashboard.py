@@ -53,7 +53,7 @@ class Dashboard:
             try:
                 run = self._open(wandb, self.recipe.wandb.mode, name)
             except wandb.Error as error:
-                advice = f"`wandb sync --append --id {name}` sends the offline run later"
+                advice = f"`wandb sync --id {name}` sends the offline run later"
                 log.warning("W&B is out of reach (%s); %s", type(error).__name__, advice)
                 run = self._open(wandb, "offline", f"{name}-offline")  # the failed attempt still holds the id
             # W&B drops rows behind its own counter, as a resumed run's are. Ours go against our own axis.

@@ -51,7 +51,7 @@ def assert_packed_equals_plain(scorer, model, bundles, device=CPU, tolerance=2e-
 @pytest.mark.parametrize("family", tiny.CONFIGS)
 def test_packed_equals_one_by_one(tiny_models, monkeypatch, family, unfused_keys):
     monkeypatch.setattr(attention, "MAX_UNFUSED_KEYS", unfused_keys)
-    monkeypatch.setattr(attention, "QUERY_BLOCK", 7)
+    monkeypatch.setattr(attention, "TILE", 8)
     model = load_model(tiny_models[family], "float32")
     scorer = Scorer(model, 0.7, compile=False)
 
@@ -86,8 +86,8 @@ def test_the_chunked_head_has_the_plain_gradient(monkeypatch, top_k):
     monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 7 * 50)
     monkeypatch.setattr(head, "CPU_CACHE_LOGITS", 3 * 50)
     torch.manual_seed(0)
-    weight, hidden = torch.nn.Parameter(torch.randn(50, 8)), torch.randn(30, 8, requires_grad=True)
-    logprobs, ids = head.LogProbHead(weight, 0.7, compile=False)(hidden, torch.randint(50, (30, 1)), top_k)
+    weight, hidden = torch.nn.Parameter(torch.randn(50, 8)), torch.randn(75, 8, requires_grad=True)
+    logprobs, ids = head.LogProbHead(weight, 0.7, compile=False)(hidden, torch.randint(50, (75, 1)), top_k)
     expected, upstream = (hidden @ weight.T / 0.7).log_softmax(-1), torch.randn_like(logprobs)
     assert torch.equal(ids[:, 1:], expected.topk(min(top_k, 50)).indices)
     ours = torch.autograd.grad(logprobs, [hidden, weight], upstream)

@@ -64,9 +64,7 @@ def test_a_run_of_format_1_resumes(tmp_path):
     copy = shutil.copytree(FORMAT_1, tmp_path / "copy")
     (copy / "unbroken.jsonl").rename(copy / "metrics.jsonl")
     moved = [f"output_dir={copy / 'run'}", f"model.name={copy / 'model'}", "learner.workers=2"]
-    with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(Path(__file__).parents[2])
-        resumed = metrics(flowbal.train(copy / "run" / "recipe.yaml", *moved))
+    resumed = metrics(flowbal.train(copy / "run" / "recipe.yaml", *moved))
     for row, expected in zip(resumed, metrics(copy), strict=True):
         for key in ("reward/mean", "response/tokens", "loss", "grad_norm", "hindsight/gain"):
             assert row[key] == pytest.approx(expected[key], rel=1e-3)
