@@ -4,7 +4,8 @@
     python -m benchmarks.step --tokens 64 --peers all
     python -m benchmarks.step --device cuda --model 1.7b --prompts 16 --tokens 8192 --peers vllm --fast
 
-Each side runs in turn in processes of its own. Memory is the peak of their summed proportional set sizes.
+Each side runs in turn in processes of its own. Memory is the peak of their private pages, plus the most
+that any of them has of shared ones.
 """
 
 import argparse
@@ -60,7 +61,8 @@ def measure(command, folder, environment):
     start, peak, first, path = time.perf_counter(), 0, None, folder / "run" / "metrics.jsonl"
     while process.poll() is None:
         with suppress(psutil.Error):
-            peak = max(peak, sum(own.memory_full_info().pss for own in [process, *process.children(recursive=True)]))
+            sizes = [own.memory_info() for own in [process, *process.children(recursive=True)]]
+            peak = max(peak, sum(size.rss - size.shared for size in sizes) + max(size.shared for size in sizes))
         if first is None and path.exists() and path.stat().st_size:
             first = time.perf_counter() - start
         time.sleep(1)
@@ -132,11 +134,9 @@ def main():
         results = []
         for side, run in sides.items():
             results.append(result := run())
-            print(
-                f"{tokens:5}  {side:22}  {result['seconds']:6.2f}  {result['tokens']:11,.0f}  "
-                f"{result['gigabytes']:7.1f}  {result['first']:18.0f}  {result['seconds'] / results[0]['seconds']:18.2f}",
-                flush=True,
-            )
+            seconds, sampled, gigabytes, first = result.values()
+            figures = f"{seconds:6.2f}  {sampled:11,.0f}  {gigabytes:7.1f}  {first:18.0f}"
+            print(f"{tokens:5}  {side:22}  {figures}  {seconds / results[0]['seconds']:18.2f}", flush=True)
 
 
 if __name__ == "__main__":

@@ -49,3 +49,19 @@ def remove_folder(path: Path) -> None:
 
 def _aside(path: Path, state: str) -> Path:
     return path.with_name(f".{path.name}.{state}")
+
+
+@contextmanager
+def plain_write_errors(path: Path) -> Iterator[None]:
+    """safetensors reports a full disk with an error of its own."""
+    from safetensors import SafetensorError
+
+    try:
+        yield
+    except SafetensorError as error:
+        raise OSError(f"cannot write {path}: {error}") from None
+
+
+def user_path(name: str | Path) -> Path:
+    """With `~` expanded. `Path.expanduser` would raise on `~typo`."""
+    return Path(os.path.expanduser(name))  # noqa: PTH111

@@ -18,6 +18,7 @@ from flowbal.evaluation.results import Result, read_results
 from flowbal.evaluation.runs import is_run, read_run
 from flowbal.evaluation.strategies import cluster, describe
 from flowbal.evaluation.terminal import align, printable
+from flowbal.storage import user_path
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,7 @@ def diversity(
     """`targets` are runs, evaluation folders or result files. Their problems and responses are sent to `endpoint`."""
     if not targets or not 1 <= concurrency <= 1024:
         raise InputError("diversity needs a run or a result file, and a concurrency from 1 to 1024")
-    loaded = [_load(Path(target).expanduser(), benchmark, seed) for target in targets]
+    loaded = [_load(user_path(target), benchmark, seed) for target in targets]
     results = [result for _, some in loaded for result in some]
     with closing(Judge(endpoint, model, temperature, cache)) as judge:
         responses = [(result.problem, attempt.text) for result in results for attempt in result.attempts]

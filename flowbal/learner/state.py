@@ -11,14 +11,14 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from deepspeed import utils as fragments
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
 from flowbal.errors import InputError
 from flowbal.learner.engine import Engine
 from flowbal.learner.views import Views, local_values
-from flowbal.storage import flush_to_disk
+from flowbal.storage import flush_to_disk, plain_write_errors
 from flowbal.sync.buckets import in_buckets
 
 FILE_BYTES = 1 << 30
@@ -54,10 +54,8 @@ def save_state(engine: Engine, views: Views, folder: Path) -> None:
                 del tensor  # before the next is gathered; a sampler may have left little room on this GPU
         if own:
             path = folder / f"{files[first + rank][0]}-{first + rank:05}.safetensors"
-            try:
+            with plain_write_errors(path):
                 save_file(own, path)
-            except SafetensorError as error:
-                raise OSError(f"cannot write {path}: {error}") from None
             flush_to_disk(path)
     if rank == 0:
         (folder / "optimizer.json").write_text(json.dumps({"updates": engine.updates}))

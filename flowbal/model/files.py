@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from flowbal.errors import InputError
+from flowbal.storage import user_path
 
 FAMILIES = ("qwen3", "qwen2", "llama")
 LENGTH_DEPENDENT_ROPE = ("dynamic", "longrope")
@@ -87,7 +88,7 @@ def fingerprint(folder: Path) -> str:
 
 
 def check_model_name(name: str) -> None:
-    path = Path(name).expanduser()
+    path = user_path(name)
     looks_local = name.startswith((".", "/", "~")) or name.count("/") > 1 or path.exists()
     if looks_local and not (path / "config.json").is_file():
         raise InputError(f"model.name: {name} is not a folder with a config.json")
@@ -113,8 +114,8 @@ def find_model(name: str, *, weights: bool = True) -> ModelFiles:
 
 
 def _fetch(name: str, patterns: list[str]) -> Path:
-    if Path(name).expanduser().is_dir():
-        return Path(name).expanduser().resolve()
+    if user_path(name).is_dir():
+        return user_path(name).resolve()
     from huggingface_hub import snapshot_download
 
     try:

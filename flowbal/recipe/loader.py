@@ -11,6 +11,7 @@ from ruamel.yaml import YAML, YAMLError
 from flowbal.errors import InputError
 from flowbal.recipe.messages import explain, suggest
 from flowbal.recipe.schema import Recipe
+from flowbal.storage import user_path
 
 MAX_BYTES = 1 << 20
 MAX_VALUES = 100_000  # after aliases are expanded
@@ -65,7 +66,7 @@ def shipped_recipes() -> list[str]:
 
 def find_recipe(name: str, folder: Path) -> Path:
     shipped = name.removeprefix("recipes/").removesuffix(".yaml")
-    for path in (folder / Path(name).expanduser(), SHIPPED / f"{shipped}.yaml"):
+    for path in (folder / user_path(name), SHIPPED / f"{shipped}.yaml"):
         if path.is_file():
             return path.resolve()
     raise InputError(f"no recipe file or shipped recipe {name!r}{suggest(shipped, shipped_recipes())}")

@@ -18,6 +18,8 @@ from flowbal.rollout.decoding import Decoding, draw
 from flowbal.rollout.worker import Piece
 from flowbal.sync.transport import WeightTarget
 
+GATHER_SECONDS = 0.01  # a step's groups come in separate calls, and are best started together
+
 
 @dataclass
 class Row:
@@ -59,6 +61,7 @@ class EmbeddedEngine(WeightTarget):
         return [row.future for row in rows]
 
     async def _run(self) -> None:
+        await asyncio.sleep(GATHER_SECONDS)
         try:
             while self.waiting or self.rows:
                 with torch.inference_mode():

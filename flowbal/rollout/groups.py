@@ -49,7 +49,7 @@ class Rollouts:
     def waiting(self, through_step: int) -> list[Group]:
         """The groups of the admitted steps that are whole."""
         steps = [futures for step, futures in self.admitted.items() if step <= through_step]
-        return [future.result() for futures in steps if all(future.done() for future in futures) for future in futures]
+        return [future.result() for futures in steps if all(map(_succeeded, futures)) for future in futures]
 
     def _requests(self, group: Group) -> list[Request]:
         return [
@@ -65,3 +65,7 @@ class Rollouts:
         if self.hindsight is not None:
             await asyncio.to_thread(self.hindsight.attach, group)
         return group
+
+
+def _succeeded(future: "asyncio.Future[Group]") -> bool:
+    return future.done() and not future.cancelled() and future.exception() is None

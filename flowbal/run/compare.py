@@ -18,6 +18,7 @@ from flowbal.evaluation.terminal import printable
 from flowbal.recipe.loader import load_recipe
 from flowbal.recipe.schema import Recipe
 from flowbal.run.evaluate import parse_benchmark
+from flowbal.storage import user_path
 
 if TYPE_CHECKING:
     from flowbal.evaluation.report import Report
@@ -48,7 +49,7 @@ def compare(
         raise InputError("--vary, --seeds and key=value need a recipe to train; existing runs are only reported on")
     if output is None:
         output = targets[0] if len(targets) == 1 and not recipes else DEFAULT_OUTPUT
-    output = Path(output).expanduser()
+    output = user_path(output)
     grid = [Run(Path(one.output_dir), one, {}) for one in plan_grid(recipes, vary or {}, seeds, overrides, output)]
     runs = {run.folder.resolve(): run for run in [*(read_run(one) for ones in found.values() for one in ones), *grid]}
     # Labels can change with what the folders turn out to hold, so the baseline is remembered by a folder.

@@ -7,10 +7,8 @@ from pathlib import Path
 from flowbal.errors import InputError
 from flowbal.model.files import find_model
 from flowbal.run.checkpoints import Checkpoint
-from flowbal.run.folder import RunFolder
-from flowbal.storage import whole_folder
-
-MARK = "flowbal.json"
+from flowbal.run.folder import MODEL_MARK, RunFolder
+from flowbal.storage import plain_write_errors, whole_folder
 
 
 def export(run: str | Path, folder: str | Path, *, merge: bool = True, base: str | None = None) -> Path:
@@ -24,7 +22,13 @@ def export(run: str | Path, folder: str | Path, *, merge: bool = True, base: str
     if target.is_file() or (target.is_dir() and any(target.iterdir())):
         raise InputError(f"{folder} exists and is not empty")
     try:
-        write_model(checkpoint, target, merge, base)
+        if not target.exists():
+            write_model(checkpoint, target, merge, base)
+        else:  # it may be a mount point or the working directory, so it stays, and the files move in
+            write_model(checkpoint, draft := target / ".model", merge, base)
+            for file in sorted(draft.iterdir(), key=lambda file: file.name == MODEL_MARK):
+                file.rename(target / file.name)
+            draft.rmdir()
     except OSError as error:
         raise InputError(f"cannot write {folder}: {error}") from None
     return target
@@ -35,7 +39,7 @@ def find_checkpoint(path: Path) -> Checkpoint | None:
 
 
 def exported_step(folder: Path) -> int | None:
-    return json.loads((folder / MARK).read_text())["step"] if (folder / MARK).is_file() else None
+    return json.loads((folder / MODEL_MARK).read_text())["step"] if (folder / MODEL_MARK).is_file() else None
 
 
 def write_model(checkpoint: Checkpoint, folder: Path, merge: bool, base: str | None = None) -> None:
@@ -65,7 +69,7 @@ def write_model(checkpoint: Checkpoint, folder: Path, merge: bool, base: str | N
     if weights:
         raise InputError(f"{checkpoint.path} has no weights for {next(iter(weights))}")
     model.generation_config = GenerationConfig()  # transformers refuses to save some settings that it loads
-    with whole_folder(folder) as draft:
+    with whole_folder(folder) as draft, plain_write_errors(folder):
         if settings.lora and not merge:
             saved.save_pretrained(draft, save_embedding_layers=False)
         else:
@@ -74,4 +78,4 @@ def write_model(checkpoint: Checkpoint, folder: Path, merge: bool, base: str | N
             for original in files.folder.glob("generation_config.json"):
                 shutil.copyfile(original, draft / original.name)
         AutoTokenizer.from_pretrained(files.folder, trust_remote_code=False).save_pretrained(draft)
-        (draft / MARK).write_text(json.dumps({"step": checkpoint.step}))
+        (draft / MODEL_MARK).write_text(json.dumps({"step": checkpoint.step}))

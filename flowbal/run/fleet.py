@@ -34,6 +34,7 @@ class Fleet:
         self.files, self.limits, self.connection, self.watch = files, limits, connection, watch
         self.pool = SamplerPool(recipe.rollout.workers, recipe.rollout.max_sequences, recipe.deterministic)
         self.learners: list[Worker] = []
+        self.learners_sound = True
         self.version = 0
         self.adapter: bytes | None = None  # for samplers that have no learners
         self.stop = asyncio.wrap_future(watch.stop)
@@ -53,11 +54,7 @@ class Fleet:
         self.placement = Placement(self.layout, self.connection, timeout, logs, worker_files(self.recipe, self.files))
         self.version = version
         try:
-            starting = asyncio.ensure_future(self._start(checkpoint))
-            await self._first_of([starting, self.stop], starting=True)
-            if not starting.done():
-                raise Stopped
-            starting.result()
+            await self._unless_stopped(self._start(checkpoint))
             yield
         finally:
             self.placement.release()
@@ -82,7 +79,10 @@ class Fleet:
     async def on_learners(self, method: str, *arguments: Any) -> Any:
         """Returns rank 0's result."""
         calls = asyncio.gather(*(getattr(learner, method)(*arguments) for learner in self.learners))
-        return (await self._in_time(calls))[0]
+        self.learners_sound = False  # until all have answered
+        results = await self._in_time(calls)
+        self.learners_sound = True
+        return results[0]
 
     async def make_way(self) -> None:
         """Samplers hand their devices to the learners, until the next `publish`."""
@@ -144,6 +144,7 @@ class Fleet:
         if self.learners:
             await self.sync.publish(self._samplers(), self.version)
         else:
+            await asyncio.gather(*(sampler.begin_update() for sampler in self._samplers()))
             await asyncio.gather(*(sampler.finish_update(0, self.adapter) for sampler in self._samplers()))
 
     async def _mend(self, action: Callable[[], Awaitable[Any]]) -> None:
@@ -151,19 +152,32 @@ class Fleet:
         while True:
             if self.pool.fault.done():
                 self.watch.report(self.pool.fault.result())
+                if self.recipe.deterministic:  # the sync would cut the others' responses at a chance moment
+                    self._discharge_all(self.pool.fault.result())
                 for worker in self.placement.workers:
                     if worker.role == "sampler" and worker not in self.pool.load:
                         worker.kill()
                 # A fault in here is not caught: it restarts the whole fleet.
-                for stage in (self._start_samplers, self._connect, self._publish):
-                    await self._in_time(stage(), starting=True)
+                await self._unless_stopped(self._start_samplers())
+                await self._in_time(self._connect(), starting=True)
+                await self._in_time(self._publish(), starting=True)
             try:
                 await self._in_time(action())
                 return
             except SamplerFault as fault:
-                # The others may be stuck half way through a broadcast, so they all go.
-                for sampler in list(self.pool.load):
-                    self.pool.discharge(sampler, fault)
+                self._discharge_all(fault)  # the others may be stuck half way through a broadcast
+
+    def _discharge_all(self, fault: SamplerFault) -> None:
+        for sampler in list(self.pool.load):
+            self.pool.discharge(sampler, fault)
+
+    async def _unless_stopped(self, starting: Awaitable[None]) -> None:
+        future = asyncio.ensure_future(starting)
+        await self._first_of([future, self.stop], starting=True)
+        if not future.done():
+            future.cancel()
+            raise Stopped
+        future.result()
 
     async def _sleep(self) -> None:
         await asyncio.gather(*(sampler.pause(True) for sampler in self._samplers()))

@@ -22,6 +22,7 @@ from flowbal.storage import flush_to_disk, remove_folder, write_whole
 FORMAT = "1"
 PACKAGES = ("flowbal", "torch", "transformers", "vllm", "deepspeed", "ray", "peft")
 SAMPLED_GROUPS = 2
+MODEL_MARK = "flowbal.json"  # says which step an exported model is
 
 
 @contextmanager
@@ -74,8 +75,8 @@ class RunFolder:
                 )
             if newest and newest.step > recipe.steps:
                 raise InputError(f"steps: {self.path} has already trained {newest.step} steps")
-            if not newest and self.model.exists():
-                raise InputError(f"output_dir: {self.path} holds a trained model, but no checkpoint to go on from")
+        if self.model.exists() and not (newest and (self.model / MODEL_MARK).is_file()):
+            raise InputError(f"output_dir: {self.model} is not the model of a checkpoint there; move it away")
 
     def write_recipe(self, recipe: Recipe) -> Recipe:
         versions = {"format": FORMAT} | {package: version(package) for package in PACKAGES}

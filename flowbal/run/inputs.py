@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from flowbal.errors import InputError
 from flowbal.evaluation.runner import EvalSet
@@ -11,6 +10,7 @@ from flowbal.model.files import ModelFiles, check_model_name, find_model
 from flowbal.recipe.data import Source
 from flowbal.recipe.schema import Eval, Recipe
 from flowbal.records import Limits, Sampling
+from flowbal.storage import user_path
 from flowbal.tasks.data import ProblemSet, check_source, load_problems, without_overlap
 from flowbal.tasks.grading.rewards import check_reward
 from flowbal.tasks.prompts import Prompter
@@ -32,23 +32,23 @@ def pin_files(recipe: Recipe) -> Recipe:
     """Checks that the recipe's files exist, and makes their paths absolute, since workers start elsewhere."""
 
     def absolute(name: str) -> str:
-        return str(Path(name).expanduser().resolve())
+        return str(user_path(name).resolve())
 
     recipe = recipe.model_copy(deep=True)
     recipe.output_dir = absolute(recipe.output_dir)
     check_model_name(recipe.model.name)
-    if Path(recipe.model.name).expanduser().is_dir():
+    if user_path(recipe.model.name).is_dir():
         recipe.model.name = absolute(recipe.model.name)
-    sources = {"data.train": [recipe.data.train], "eval.data": recipe.eval.data if recipe.eval.every else []}
+    sources = {"data.train": [recipe.data.train], "eval.data": recipe.eval.data}
     for key, source in ((key, source) for key, listed in sources.items() for source in listed):
         check_source(source, key)
-        if Path(source.source).expanduser().is_file():
+        if user_path(source.source).is_file():
             source.source = absolute(source.source)
     check_reward(recipe.reward)
     for section, key in ((recipe, "reward"), (recipe.method, "name")):
         file, _, name = getattr(section, key).rpartition(":")
         if file.endswith(".py"):
-            if not Path(file).expanduser().is_file():
+            if not user_path(file).is_file():
                 raise InputError(f"method.name: there is no file {file}")
             setattr(section, key, f"{absolute(file)}:{name}")
     return recipe
@@ -56,7 +56,7 @@ def pin_files(recipe: Recipe) -> Recipe:
 
 def read_inputs(recipe: Recipe) -> Inputs:
     rollout = recipe.rollout
-    held_out = read_eval_sets(recipe.eval.data if recipe.eval.every else [], recipe.reward)
+    held_out = read_eval_sets(recipe.eval.data, recipe.reward)  # even with evaluation off, they are not trained on
     training = without_overlap(load_problems(recipe.data.train, need_answer=":" not in recipe.reward), held_out)
     log.info("train %s", training.summary())
     files = find_model(recipe.model.name)
@@ -77,6 +77,7 @@ def read_inputs(recipe: Recipe) -> Inputs:
             found, prompter, files, recipe.eval, recipe.eval.responses_per_prompt, rollout.max_response_tokens
         )
         for found in held_out
+        if recipe.eval.every
     ]
     limits = Limits(
         prompt_tokens=longest,

@@ -2,9 +2,11 @@
 
 import logging
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
 
+from flowbal.errors import Fault, RunError, SamplerFault
 from flowbal.evaluation.results import read_results, summarize
 from flowbal.evaluation.runner import start_evaluation
 from flowbal.recipe.schema import Recipe
@@ -46,6 +48,11 @@ class Loop:
         except Stopped:
             await self.save()
             raise Stopped(f"stopped after step {self.trained}, which is saved; the same command resumes") from None
+        except (RunError, SamplerFault):
+            if self.fleet.learners_sound:
+                with suppress(Fault, RunError, OSError):  # the first error is the one to report
+                    await self.save()
+            raise
 
     async def step(self, step: int) -> None:
         fleet, timed, groups = self.fleet, Stopwatch(), []
@@ -57,11 +64,13 @@ class Loop:
             groups += wave
         with timed("learn"):
             learned = await fleet.on_learners("finish")
-        with timed("sync"):
-            await fleet.publish(step)
         self.trained = step
         del self.rollouts.admitted[step]
-        self.record(sorted(groups, key=lambda group: group.index), learned, timed)
+        try:
+            with timed("sync"):
+                await fleet.publish(step)
+        finally:  # the step has been learned, whatever becomes of the samplers
+            self.record(sorted(groups, key=lambda group: group.index), learned, timed)
 
     async def waves(self, step: int) -> AsyncIterator[list[Group]]:
         """The step's groups: as they finish, if the learners have devices of their own and the order is free."""

@@ -32,6 +32,7 @@ QUIET = {
 KEEP_FREED_MEMORY = {
     "MALLOC_MMAP_THRESHOLD_": str(1 << 32),
     "MALLOC_TRIM_THRESHOLD_": str(1 << 33),
+    "MALLOC_ARENA_MAX": "1",  # or these would not hold for an async actor's thread
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
 }
 

@@ -15,6 +15,7 @@ from flowbal.recipe.schema import Recipe
 from flowbal.run.checkpoints import Checkpoint, step_name
 from flowbal.run.export import exported_step, find_checkpoint, write_model
 from flowbal.run.folder import RunFolder
+from flowbal.storage import user_path
 
 ADAPTER_FILE = "adapter_model.safetensors"
 PLAIN_LORA_LACKS = ("use_dora", "use_rslora", "modules_to_save", "rank_pattern", "alpha_pattern")
@@ -47,7 +48,7 @@ class Target:
 
 
 def find_target(name: str) -> Target:
-    path = Path(name).expanduser().resolve()
+    path = user_path(name).resolve()
     if checkpoint := find_checkpoint(path):
         run = checkpoint.path.parents[1] if checkpoint.path.parent.name == "checkpoints" else checkpoint.path
         model = RunFolder(run).model

@@ -21,7 +21,7 @@ def train(recipe: RecipeLike, *overrides: str) -> Path:
     """Trains or resumes a recipe, and returns the run's folder. `overrides` are `key=value`."""
     settings = pin_files(load_recipe(recipe, overrides))
     folder = RunFolder(Path(settings.output_dir))
-    folder.check(settings)
+    folder.check(settings)  # before the lock, whose file has no place in a folder of the user's
     with locked(folder.path, "output_dir"):
         try:
             if not _is_trained(settings, folder):
@@ -42,6 +42,8 @@ def _is_trained(recipe: Recipe, folder: RunFolder) -> bool:
         return False
     # Under another name, the model and the problems have yet to show that they are the same.
     if (earlier.model.name, earlier.data.train.source) != (recipe.model.name, recipe.data.train.source):
+        return False
+    if earlier.steps != recipe.steps:  # later steps' records have to go, and the recipe has to say so
         return False
     wants_eval = recipe.eval.every and recipe.eval.data
     return not wants_eval or any(row["step"] == recipe.steps and "eval/accuracy" in row for row in folder.metrics())

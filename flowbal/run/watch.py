@@ -4,6 +4,7 @@ import asyncio
 import logging
 import signal
 import threading
+import time
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -11,6 +12,8 @@ from typing import Any
 from flowbal.errors import Fault, RunError
 
 log = logging.getLogger(__name__)
+
+ECHO_SECONDS = 1
 
 
 class Stopped(Exception):
@@ -24,6 +27,7 @@ class Watch:
         self.faults: list[Fault] = []  # since the last progress
         self.total_faults = 0
         self.furthest = -1
+        self.stopped_at = 0.0
 
     def progress(self, reached: int) -> None:
         if reached > self.furthest:
@@ -38,7 +42,7 @@ class Watch:
         log.warning("%s; recovering", str(fault).splitlines()[0])
 
     def supervise(self, attempt: Callable[[], Coroutine[Any, Any, None]]) -> None:
-        """Runs `attempt` again after each fault. The first signal sets `stop`, and a second one does not wait."""
+        """Runs `attempt` again after each fault. A signal sets `stop`; a second Ctrl-C does not wait."""
         while True:
             try:
                 return self._run(attempt())
@@ -62,11 +66,13 @@ class Watch:
             with asyncio.Runner(loop_factory=lambda: loop) as runner:
                 runner.run(main())
 
-        def on_signal(*_: Any) -> None:
-            if self.stop.done():
-                loop.call_soon_threadsafe(task.cancel)
-            else:
+        def on_signal(number: int, _: Any) -> None:
+            # One request often arrives twice, through a wrapper and through the process group.
+            if not self.stop.done():
+                self.stopped_at = time.monotonic()
                 self.stop.set_result(None)
+            elif number == signal.SIGINT and time.monotonic() - self.stopped_at > ECHO_SECONDS:
+                loop.call_soon_threadsafe(task.cancel)
 
         signals = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
         previous = {number: signal.signal(number, on_signal) for number in signals}

@@ -15,6 +15,7 @@ from typing import Literal
 from flowbal.errors import InputError
 from flowbal.recipe.data import Source
 from flowbal.records import Problem
+from flowbal.storage import user_path
 from flowbal.tasks.benchmarks import BENCHMARKS, find_benchmark
 from flowbal.tasks.cells import Row, printable
 from flowbal.tasks.columns import Column, cell_at, find_columns
@@ -206,7 +207,7 @@ def _name(source: Source) -> str:
     if name.lower() == "sums" or find_benchmark(name):
         return name.lower()
     if not source.name:
-        path = Path(name).expanduser().absolute()
+        path = user_path(name).absolute()
         stem = path.name if is_hub_id(name) else Path(path.name.removesuffix(".gz")).stem
         generic = stem.lower() in chain(*DEFAULT_SPLITS.values())
         name = "-".join(filter(None, [path.parent.name if generic else None, stem, source.subset, source.split]))

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import IO, Any, cast
 
 from flowbal.errors import InputError
+from flowbal.storage import user_path
 from flowbal.tasks.cells import Row, printable
 from flowbal.tasks.columns import USUAL_NAMES
 from flowbal.tasks.json_rows import json_rows
@@ -28,7 +29,7 @@ def is_hub_id(source: str) -> bool:
 def file_format(source: str) -> str:
     """Raises InputError unless `source` is a file of a known format."""
     try:
-        path = Path(source).expanduser()
+        path = user_path(source)
         is_folder, exists = path.is_dir(), path.exists()
     except (OSError, RuntimeError) as error:
         raise InputError(f"cannot open it: {error}") from None
@@ -77,7 +78,7 @@ def read_table(
     if allow_hub and is_hub_id(source):
         yield from _hub_rows(source, subset, choose_split)
         return
-    kind, path = file_format(source), Path(source).expanduser()
+    kind, path = file_format(source), user_path(source)
     if subset:
         raise InputError("a file has no subsets")
     try:

@@ -78,6 +78,7 @@ def test_a_shipped_recipe_survives_being_written_out(tmp_path, name):
         ("eval.data=[gone.csv]", "eval.data: gone.csv"),
         ("reward=gone.py:f", "reward: "),
         ("method.name=gone.py:M", "method.name: there is no file gone.py"),
+        ("data.train=~nobody-at-all/a.csv", "data.train: ~nobody-at-all/a.csv"),
         ("model.name=./gone", "model.name: ./gone is not a folder"),
     ],
 )

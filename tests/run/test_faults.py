@@ -10,6 +10,7 @@ import pytest
 import flowbal
 from flowbal.run.checkpoints import Checkpoints
 from flowbal.run.dashboard import Dashboard
+from flowbal.run.folder import RunFolder
 from tests.support import tiny
 from tests.support.runs import Launch, metrics
 
@@ -47,6 +48,15 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(tiny_model, tmp_path):
     newest = Checkpoints(launch.folder / "checkpoints").newest()
     assert list(newest.path.parent.iterdir()) == [newest.path]
     assert tiny.load(flowbal.export(launch.folder, tmp_path / "model")).config.model_type == "qwen3"
+
+
+def test_a_failing_reward_saves_what_was_learned(tiny_model, tmp_path):
+    reward = "calls = iter(range(2 * 16))\ndef reward(response, problem):\n    return next(calls) % 2"
+    (tmp_path / "reward.py").write_text(reward)
+    overrides = [f"reward={tmp_path / 'reward.py'}:reward", "grading.workers=1", "checkpoint.every=0"]
+    with pytest.raises(flowbal.RunError, match="StopIteration"):
+        flowbal.train(tiny.recipe(tiny_model, tmp_path / "run", *overrides))
+    assert Checkpoints(tmp_path / "run" / "checkpoints").newest().step == 2
 
 
 def test_a_wandb_outage_holds_nothing_up_and_loses_nothing(tmp_path, monkeypatch, caplog):
@@ -104,3 +114,10 @@ def test_a_folder_of_the_users_is_left_alone(tiny_model, tmp_path):
     with pytest.raises(flowbal.InputError, match="is not a run's folder"):
         flowbal.train(tiny.recipe(tiny_model, tmp_path))
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("recipe.yaml", "my: notes")]
+
+
+def test_a_model_whose_checkpoints_are_gone_is_left_alone(tiny_model, tmp_path):
+    recipe = RunFolder(tmp_path).write_recipe(tiny.recipe(tiny_model, tmp_path))
+    (tmp_path / "model").mkdir()
+    with pytest.raises(flowbal.InputError, match="model is not the model of a checkpoint there"):
+        flowbal.train(recipe)

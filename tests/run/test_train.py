@@ -5,7 +5,9 @@ import json
 import os
 import re
 import shutil
+import signal
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -123,7 +125,9 @@ def test_a_finished_run_is_left_as_it_is(run):
 
 
 def test_any_checkpoint_exports_and_overwrites_nothing(run, tmp_path):
-    flowbal.export(run / "checkpoints" / "step-000003", tmp_path / "model")
+    (tmp_path / "model").mkdir()
+    inode = (tmp_path / "model").stat().st_ino
+    assert flowbal.export(run / "checkpoints" / "step-000003", tmp_path / "model").stat().st_ino == inode
     trained = load_file(next(run.glob("checkpoints/step-000003/weights-*")))
     assert all(torch.equal(weight, trained[name]) for name, weight in tiny.load(tmp_path / "model").named_parameters())
     with pytest.raises(flowbal.InputError, match="not empty"):
@@ -181,7 +185,9 @@ def test_staleness_is_bounded_and_each_prompt_trains_once_an_epoch_across_a_stop
     )
     with Launch(recipe) as launch:
         launch.after_steps(4)
-        os.killpg(launch.driver.pid, 15 if placement == "shared" else 2)  # as `timeout` and a terminal do
+        for send in (os.kill, os.killpg):  # one request, twice, as `timeout` sends it
+            send(launch.driver.pid, signal.SIGTERM if placement == "shared" else signal.SIGINT)
+            time.sleep(0.005)
         assert launch.finish() == 1
     stopped = metrics(launch.folder)[-1]["step"]
     assert f"stopped after step {stopped}, which is saved" in launch.output
