@@ -3,12 +3,14 @@
 import json
 import os
 import re
+import sys
 import tempfile
 from pathlib import Path
 
 import numpy as np
 
 from flowbal.records import Group, Problem, Response
+from flowbal.run.placement import KEEP_FREED_MEMORY
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QWEN3 = {"vocab_size": 151936, "num_key_value_heads": 8, "head_dim": 128, "max_position_embeddings": 40960}
@@ -82,6 +84,12 @@ class Workload:
                 )
             groups.append(group)
         return groups
+
+
+def use_workers_allocator(device):
+    """Starts this command again with the settings that a run gives its workers."""
+    if not KEEP_FREED_MEMORY.items() <= os.environ.items():
+        os.execve(sys.executable, sys.orig_argv, os.environ | KEEP_FREED_MEMORY | {"DS_ACCELERATOR": device})
 
 
 def hardware(device="cpu"):

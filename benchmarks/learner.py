@@ -10,16 +10,14 @@ flatters it.
 
 import argparse
 import gc
-import os
 import statistics
-import sys
 import tempfile
 import time
 from unittest.mock import patch
 
 import torch
 
-from benchmarks.common import SMALL_MODEL, Workload, get_model, hardware
+from benchmarks.common import SMALL_MODEL, Workload, get_model, hardware, use_workers_allocator
 from benchmarks.plain import Plain
 from flowbal.learner import worker
 from flowbal.learner.engine import Engine, join_ranks
@@ -27,7 +25,6 @@ from flowbal.model.files import find_model
 from flowbal.model.loading import load_model
 from flowbal.recipe.loader import load_recipe
 from flowbal.records import Limits
-from flowbal.run.placement import KEEP_FREED_MEMORY
 from tests.learner.harness import FORMS
 
 
@@ -118,8 +115,7 @@ def main():
     parser.add_argument("--no-optimizer", action="store_true")
     parser.add_argument("--set", nargs="*", default=[], metavar="key=value")
     arguments = parser.parse_args()
-    if not KEEP_FREED_MEMORY.items() <= os.environ.items():  # for both sides, as a run sets it for its workers
-        os.execve(sys.executable, sys.orig_argv, os.environ | KEEP_FREED_MEMORY | {"DS_ACCELERATOR": arguments.device})
+    use_workers_allocator(arguments.device)
     files, workload = find_model(get_model(arguments.model)), Workload(arguments.lengths)
     batches = {
         "standard": workload.groups(arguments.groups, arguments.shrink, files.shape.vocabulary),

@@ -1,6 +1,6 @@
 """Useful FLOP/s of the training pass, as a share of the device's own rate on large matrix products.
 
-python -m benchmarks.training_pass LENGTHS.jsonl --compile
+python -m benchmarks.training_pass LENGTHS.jsonl
 python -m benchmarks.training_pass LENGTHS.jsonl --device cuda --model 8b --shrink 1 --tokens 8342 --compile
 """
 
@@ -9,7 +9,7 @@ import time
 
 import torch
 
-from benchmarks.common import SMALL_MODEL, Workload, get_model, hardware
+from benchmarks.common import SMALL_MODEL, Workload, get_model, hardware, use_workers_allocator
 from flowbal.learner.packing import Batch, Bundle, schedule
 from flowbal.learner.probe import matrix_rate
 from flowbal.learner.scorer import Scorer
@@ -23,9 +23,10 @@ def main():
     parser.add_argument("--device", default="cpu", type=torch.device)
     parser.add_argument("--model", default=SMALL_MODEL)
     parser.add_argument("--shrink", type=float, default=32)
-    parser.add_argument("--tokens", type=int, default=1280, help="in a micro-batch")
+    parser.add_argument("--tokens", type=int, default=2560, help="in a micro-batch")
     parser.add_argument("--compile", action="store_true")
     arguments = parser.parse_args()
+    use_workers_allocator(arguments.device.type)
     files, device = find_model(get_model(arguments.model)), arguments.device
     groups = Workload(arguments.lengths).groups(3, arguments.shrink, files.shape.vocabulary)
     bundles = [Bundle(g.prompt, {(g.index, i): r.tokens for i, r in enumerate(g.responses)}) for g in groups]

@@ -61,16 +61,27 @@ class Fleet:
 
     async def finished(self, futures: Iterable["asyncio.Future[T]"]) -> AsyncIterator[list[T]]:
         """Yields results as they come, all that are ready at once. Meanwhile, lost samplers are replaced."""
-        pending = list(futures)
+        done: list[asyncio.Future[T]] = []
+        arrival, pending = asyncio.Event(), 0
+
+        def arrive(future: "asyncio.Future[T]") -> None:
+            done.append(future)
+            arrival.set()
+
+        for future in futures:  # waiting on all of them again for each result would be quadratic
+            future.add_done_callback(arrive)
+            pending += 1
         while pending:
-            await self._first_of([*pending, self.stop, self.pool.fault])
+            await self._first_of([asyncio.ensure_future(arrival.wait()), self.stop, self.pool.fault])
             if self.stop.done():
                 raise Stopped
             if self.pool.fault.done():
                 await self._mend(self._nothing)
-            done, pending = [f for f in pending if f.done()], [f for f in pending if not f.done()]
-            if done:
-                yield [future.result() for future in done]
+            arrival.clear()
+            wave, done[:] = done[:], []
+            pending -= len(wave)
+            if wave:
+                yield [future.result() for future in wave]
 
     async def feed(self, step: int, groups: Sequence[Group]) -> None:
         without_text = [replace(g, responses=[replace(r, text="") for r in g.responses]) for g in groups]

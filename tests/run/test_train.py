@@ -7,6 +7,7 @@ import re
 import shutil
 import signal
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -143,7 +144,7 @@ def test_an_evaluation_continues_and_agrees_with_the_one_in_training(run):
 
     kept = path.read_bytes()[: path.stat().st_size // 2]
     path.write_bytes(kept)
-    command = ["flowbal", "eval", str(run / "checkpoints" / "step-000003"), "--seeds", "0,1"]
+    command = [sys.executable, "-m", "flowbal", "eval", str(run / "checkpoints" / "step-000003"), "--seeds", "0,1"]
     assert summary.accuracy.percent() in subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert path.read_bytes().startswith(kept[: kept.rindex(b"\n")])
     assert {(result.problem_id, result.seed): result for result in read_results(path)} == whole

@@ -40,9 +40,10 @@ def test_lora_with_two_ranks(tiny_model, tmp_path):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("placement", ["shared", "separate"])
-def test_two_replicas(tiny_model, tmp_path, placement):
-    overrides = ["rollout={engine: vllm, workers: 2}", "deterministic=false", f"cluster.placement={placement}"]
+@pytest.mark.parametrize(("placement", "two"), [("shared", "workers"), ("separate", "tensor_parallel")])
+def test_two_replicas_or_two_parts(tiny_model, tmp_path, placement, two):
+    overrides = [f"rollout={{engine: vllm, {two}: 2}}", "deterministic=false", f"cluster.placement={placement}"]
+    overrides.append("cluster.max_restarts=0")
     assert_in_step(flowbal.train(tiny.recipe(tiny_model, tmp_path, *overrides)), 3)
 
 
