@@ -61,7 +61,7 @@ class Learner:
         return {"loss": 0.0, "learner/skipped_updates": 0}
 
     def send(self, action, *_):
-        return [[]] * 64 if action == "describe" else True  # an 8B model has about as many buckets
+        return [[]] * 64 if action == "describe" else True  # more buckets than an 8B model has
 
     def nothing(self, *_):
         pass

@@ -91,6 +91,7 @@ class Sender(_End):
         bucket_bytes: int,
     ) -> None:
         sizes = {name: math.prod(shape) * dtype.itemsize for name, shape in shapes.items()}
+        bucket_bytes = max(bucket_bytes, *sizes.values())  # the slots must hold the largest tensor anyway
         layout = [[(name, shapes[name]) for name in names] for names in in_buckets(sizes, bucket_bytes)]
         super().__init__(layout, dtype, device)
         self.shapes, self.read = shapes, read
