@@ -1,8 +1,10 @@
 """`flowbal export`: a checkpoint as a model that transformers and vLLM load."""
 
 import json
+import os
 import shutil
 from pathlib import Path
+from unittest.mock import patch
 
 from flowbal.errors import InputError
 from flowbal.model.files import find_model
@@ -42,6 +44,7 @@ def exported_step(folder: Path) -> int | None:
     return json.loads((folder / MODEL_MARK).read_text())["step"] if (folder / MODEL_MARK).is_file() else None
 
 
+@patch.dict(os.environ, DS_ACCELERATOR="cpu")  # saving imports DeepSpeed, which would look for a GPU and warn
 def write_model(checkpoint: Checkpoint, folder: Path, merge: bool, base: str | None = None) -> None:
     import torch
     from safetensors.torch import load_file
