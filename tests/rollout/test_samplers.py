@@ -120,6 +120,13 @@ def test_every_declared_end_token_finishes_a_response_and_is_kept(bench):
     assert not all(response.finished for response in responses)
 
 
+def test_ids_are_kept_as_sampled_even_if_their_text_splits_otherwise(bench):
+    responses = bench.sample(range(64), Sampling(max_tokens=40, temperature=0.7))
+    encode = bench.sampler.prompter.encode
+    odd = [response for response in responses if encode([response.text])[0].tolist() != response.tokens.tolist()]
+    bench.assert_current(odd)
+
+
 def test_seeds_differ_and_repeat_alone_or_together(bench):
     together = [response.tokens.tolist() for response in bench.sample()]
     assert len(set(map(tuple, together))) == 8
