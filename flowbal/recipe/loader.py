@@ -115,7 +115,8 @@ def _parse(text: str | bytes, origin: str) -> Any:
         raise InputError(f"{origin}: nested more than {MAX_DEPTH} deep") from None
     except (YAMLError, ValueError, TypeError) as error:
         reason = str(error).split("\nTo suppress")[0].replace('in "<byte string>", ', "").strip()
-        raise InputError(f"{origin}: not valid YAML: {reason}") from None
+        hint = " (it has no-break spaces; make them plain ones)" if "\\xa0" in ascii(text) else ""
+        raise InputError(f"{origin}: not valid YAML{hint}: {reason}") from None
     return value
 
 

@@ -38,7 +38,7 @@ def _line(detail: Any, root: type[BaseModel]) -> str:
     if kind == "value_error":
         return ": ".join(filter(None, [key, str(detail["ctx"]["error"])]))
     message = "should be a mapping of keys to values" if kind == "model_type" else detail["msg"].removeprefix("Input ")
-    return f"{key}: {message}, not {detail['input']!r:.80}"
+    return f"{key}: {message.partition(', unable to')[0]}, not {detail['input']!r:.80}"
 
 
 def _nearest_key(path: list[str], keys: list[list[str]]) -> str:

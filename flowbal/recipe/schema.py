@@ -101,7 +101,7 @@ class Rollout(Section):
 class Learner(Section):
     workers: int = Field(1, ge=1, le=4096)
     """DeepSpeed ranks, one GPU each."""
-    zero_stage: Literal[1, 2, 3] = 2
+    zero_stage: int = Field(2, ge=1, le=3)
     """1 shards the optimiser, 2 also the gradients, 3 also the weights and their frozen copies."""
     lr: float = Field(1e-6, ge=0)
     """AdamW's learning rate."""

@@ -45,14 +45,20 @@ def read_csv(path):
     return list(csv.reader(path.read_text(encoding="utf-8").splitlines()))
 
 
+def test_a_mistyped_benchmark_is_refused_before_any_training(trained, capsys):
+    assert main([*GRID, "--benchmarks", "math50"]) == 2
+    assert "did you mean math500?" in capsys.readouterr().err
+    assert trained == []
+
+
 def test_a_grid_trains_seed_by_seed_and_its_folder_gives_the_same_report(trained, capsys):
-    assert main([*GRID, "learner.lr=1e-5", "wandb.project=p", "--benchmarks", "aime,math"]) == 0
+    assert main([*GRID, "learner.lr=1e-5", "wandb.project=p", "--benchmarks", "aime24,math500"]) == 0
     names = [f"base_{method}/seed-{seed}" for seed in (0, 1) for method in ("flowbalance", "grpo")]
     assert [(one.output_dir, one.wandb.name) for one in trained] == [(f"runs/compare/{name}", name) for name in names]
     assert [one.wandb.group for one in trained] == ["compare/base_flowbalance", "compare/base_grpo"] * 2
     assert [(one.seed, one.learner.lr) for one in trained] == [(0, 1e-5)] * 2 + [(1, 1e-5)] * 2
     assert read_csv(REPORT / "table.csv")[:2] == [
-        ["method", "runs", "step", "aime@2", "aime@2 sd", "math@2", "math@2 sd", "Avg", "Avg sd"],
+        ["method", "runs", "step", "aime24@2", "aime24@2 sd", "math500@2", "math500@2 sd", "Avg", "Avg sd"],
         ["flowbalance", "2", "4", *["50.0", "0.0"] * 3],
     ]
     assert read_csv(REPORT / "differences.csv")[-1] == ["flowbalance", "grpo", "Avg", "0.0", "0.0", "0.0", "noise"]

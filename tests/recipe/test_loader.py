@@ -22,6 +22,12 @@ def test_an_exponent_is_a_float_in_a_file_and_on_the_command_line(tmp_path):
     assert load_recipe(file, ["learner.lr=3E-7"]).learner.lr == 3e-7
 
 
+def test_quoted_numbers_and_yes_are_understood(tmp_path):
+    text = "extends: quickstart\nsteps: '7'\ndeterministic: no\nlearner: {lr: '1e-6', zero_stage: '3'}"
+    recipe = load_recipe(write(tmp_path / "a.yaml", text))
+    assert (recipe.steps, recipe.deterministic, recipe.learner.lr, recipe.learner.zero_stage) == (7, False, 1e-6, 3)
+
+
 def test_extends_merges_mappings_and_replaces_the_rest(tmp_path):
     write(tmp_path / "base.yaml", "extends: quickstart\nmodel: {lora: {rank: 8, targets: [q_proj, v_proj]}}")
     file = write(tmp_path / "sub" / "a.yaml", "extends: ../base.yaml\nmodel: {lora: {targets: [o_proj]}}")
@@ -68,7 +74,9 @@ def test_a_shipped_recipe_survives_being_written_out(tmp_path, name):
         ("learner.lr=fast", "learner.lr: should be a valid number, not 'fast'"),
         ("learner.lr=.nan", "learner.lr: should be a finite number"),
         ("steps=0", "steps: should be greater than or equal to 1"),
-        ("learner.zero_stage=4", "learner.zero_stage: should be 1, 2 or 3"),
+        ("learner.zero_stage=4", "learner.zero_stage: should be less than or equal to 3"),
+        ("learner.workers=true", "learner.workers: is not a switch"),
+        ("steps=2.5", "steps: should be a valid integer"),
         ("rollout.top_p=0.9", "rollout.top_p: must be 1: cutting the tail biases the gradient"),
         ("rollout.temperature=0", "rollout.temperature: should be greater"),
         ("learner.updates_per_step=5", "learner.updates_per_step (5) is more than rollout.prompts_per_step (4)"),
@@ -101,6 +109,7 @@ def test_an_error_waits_for_no_heavy_import():
         ("", "a recipe is a YAML mapping"),
         ("steps: 1\nsteps: 2", 'duplicate key "steps"'),
         ("steps: [1", "not valid YAML"),
+        ("seed:\xa00\nsteps: 1", "no-break spaces"),
         ("extends: a.yaml", "extends itself"),
         ("extends: quickstrat", "did you mean quickstart?"),
         ("steps: !!python/object/apply:os.getpid []", "not valid YAML"),
@@ -112,7 +121,7 @@ def test_an_error_waits_for_no_heavy_import():
         ),
         ("#" * 2**21, "bytes at most"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_bad_file_is_refused_with_the_cause(tmp_path, text, message):
     with pytest.raises(InputError) as refusal:
