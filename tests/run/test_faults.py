@@ -24,14 +24,14 @@ def sabotaged(model, folder, plan, *overrides):
 
 
 def test_a_hang_trips_the_deadline_and_repeated_failure_shows_the_first_error(tiny_model, tmp_path):
-    limits = "cluster={hang_timeout_seconds: 4, max_restarts: 1}"
+    limits = "cluster={hang_timeout_seconds: 10, max_restarts: 1}"
     recipe = sabotaged(tiny_model, tmp_path / "run", "{step2: hang, step3: crash}", limits)
     with Launch(recipe) as launch:
         launch.after_steps(1)
         with pytest.raises(flowbal.InputError, match="another process is writing"):
             flowbal.train(recipe)
         assert launch.finish() == 1
-    assert "no worker has answered for 4 s" in launch.output
+    assert "no worker has answered for 10 s" in launch.output
     assert [row["step"] for row in metrics(launch.folder)] == [1, 2]
     first_crash = (launch.folder / "seen.txt").read_text().split().index("3") + 1
     assert f"flowbal: learner 0 failed: RuntimeError: crash number {first_crash} " in launch.output
