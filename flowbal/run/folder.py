@@ -87,6 +87,9 @@ class RunFolder:
     def metrics(self) -> list[dict[str, Any]]:
         return [row for _, row in read_lines(self.metrics_path)]
 
+    def is_evaluated(self, step: int) -> bool:
+        return any(row["step"] == step and "eval/accuracy" in row for row in self.metrics())
+
     def rewind(self, step: int | None) -> None:
         """Forgets what came after a checkpoint, or everything, since it is about to happen again."""
         last = -1 if step is None else step

@@ -115,9 +115,7 @@ class Loop:
 
     async def evaluate(self) -> None:
         step, evals, folder = self.trained, self.inputs.evals, self.folder.eval_folder(self.trained)
-        if not evals or not self.is_due(self.recipe.eval.every):
-            return
-        if any(row["step"] == step and "eval/accuracy" in row for row in self.folder.metrics()):
+        if not evals or not self.is_due(self.recipe.eval.every) or self.folder.is_evaluated(step):
             return
         seeds, pool, graders = [self.recipe.seed], self.fleet.pool, self.rollouts.graders
         started = [future for own in evals for future in start_evaluation(own, seeds, folder, pool, graders)]

@@ -46,7 +46,7 @@ def _is_trained(recipe: Recipe, folder: RunFolder) -> bool:
     if earlier.steps != recipe.steps:  # later steps' records have to go, and the recipe has to say so
         return False
     wants_eval = recipe.eval.every and recipe.eval.data
-    return not wants_eval or any(row["step"] == recipe.steps and "eval/accuracy" in row for row in folder.metrics())
+    return not wants_eval or folder.is_evaluated(recipe.steps)
 
 
 def _train(recipe: Recipe, folder: RunFolder) -> None:
