@@ -13,7 +13,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from flowbal.evaluation.arms import Arm
 from flowbal.evaluation.runs import ACCURACY
-from flowbal.evaluation.terminal import printable
+from flowbal.terminal import printable
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart. Further arms reuse them with other dashes.
 COLORS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#333333")

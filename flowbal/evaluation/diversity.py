@@ -17,8 +17,8 @@ from flowbal.evaluation.judge import Judge, NoVerdict
 from flowbal.evaluation.results import Result, read_results
 from flowbal.evaluation.runs import is_run, read_run
 from flowbal.evaluation.strategies import cluster, describe
-from flowbal.evaluation.terminal import align, printable
 from flowbal.storage import user_path
+from flowbal.terminal import align, printable
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 from flowbal.errors import InputError, RunError
-from flowbal.evaluation.terminal import printable
+from flowbal.terminal import printable
 
 KEY_VARIABLE = "OPENAI_API_KEY"
 TRIES = 3

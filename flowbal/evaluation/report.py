@@ -18,7 +18,7 @@ from flowbal.evaluation.intervals import LEVEL, Interval
 from flowbal.evaluation.results import read_lines
 from flowbal.evaluation.runs import ACCURACY, by_step
 from flowbal.evaluation.table import Table, tabulate
-from flowbal.evaluation.terminal import align, printable
+from flowbal.terminal import align, printable
 
 MARKER = ".flowbal-report"
 SAMPLES_PER_STEP = 4

@@ -13,7 +13,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from flowbal.errors import InputError
-from flowbal.evaluation.terminal import align
+from flowbal.terminal import align
 
 FORMAT = 1
 

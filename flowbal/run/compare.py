@@ -14,11 +14,11 @@ import flowbal
 from flowbal.errors import InputError, RunError
 from flowbal.evaluation.arms import find_baseline, form_arms, settings, show
 from flowbal.evaluation.runs import Run, find_runs, is_run, read_run
-from flowbal.evaluation.terminal import printable
 from flowbal.recipe.loader import load_recipe
 from flowbal.recipe.schema import Recipe
 from flowbal.run.evaluate import parse_benchmark
 from flowbal.storage import user_path
+from flowbal.terminal import printable
 
 if TYPE_CHECKING:
     from flowbal.evaluation.report import Report

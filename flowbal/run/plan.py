@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from itertools import accumulate, combinations
 
 from flowbal.errors import InputError
-from flowbal.evaluation.terminal import align
 from flowbal.model.files import Shape, find_model
 from flowbal.recipe.loader import RecipeLike, dump_recipe, load_recipe
 from flowbal.recipe.schema import Recipe
@@ -14,6 +13,7 @@ from flowbal.records import Limits
 from flowbal.run.estimate import BANDWIDTH_SHARE, FLOP_SHARE, MIXED_SHARE, PROMPT_TOKENS, Estimate
 from flowbal.run.hardware import GPUS, Hardware, find_hardware
 from flowbal.run.layout import Layout
+from flowbal.terminal import align
 
 # The shipped recipes' models, so that they can be planned offline.
 SHAPES = {

@@ -6,6 +6,7 @@ import math
 import re
 from typing import Any
 
+from flowbal import terminal
 from flowbal.errors import InputError
 
 Row = dict[str, Any]
@@ -64,5 +65,4 @@ def plain(cell: Any, depth: int = 0) -> Any:
 
 def printable(text: str, limit: int = 300) -> str:
     """Text from a data set on one line, with no character that a terminal would obey."""
-    shown = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text[:limit])
-    return shown + "..." * (len(text) > limit)
+    return terminal.printable(text[:limit]) + "..." * (len(text) > limit)
