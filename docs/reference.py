@@ -4,8 +4,8 @@ import json
 import re
 from pathlib import Path
 
+from flowbal.recipe.base import MethodOptions
 from flowbal.recipe.messages import method_name, subsections
-from flowbal.recipe.methods import MethodOptions
 from flowbal.recipe.schema import Recipe
 
 ROOT = Path(__file__).parents[1]

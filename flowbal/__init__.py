@@ -7,6 +7,7 @@ _HOMES = {
     "InputError": "errors",
     "RunError": "errors",
     "Problem": "records",
+    "Environment": "tasks.steps",
     "Recipe": "recipe.schema",
     "load_recipe": "recipe.loader",
     "train": "run.train",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +24,7 @@ class Problem:
     instruction: str = ""  # follows the question in the prompt, and says how to give the answer
     messages: tuple[dict[str, str], ...] = ()  # chat turns before the question, such as a system prompt
     extra: dict[str, Any] = field(default_factory=dict)  # the row's other columns, for reward functions
+    environment: str = ""  # for a step-wise problem: the name of its rules, which are built from `extra`
 
 
 @dataclass(slots=True)
@@ -34,10 +36,21 @@ class Response:
     text: str = ""
     reward: float = 0.0
     context: int | None = None  # which of its group's `hindsight_prompts` it is scored under
+    prompt: Tokens | None = None  # what it follows, if not its group's prompt: a step's action follows its state
 
     @property
     def success(self) -> bool:
         return self.reward >= SUCCESS_REWARD
+
+
+@dataclass(frozen=True, slots=True)
+class Trajectory:
+    """A way through a step-wise problem. Each of its candidate actions is a response of its group."""
+
+    actions: Sequence[str]
+    solved: bool
+    log_reward: float
+    choices: Sequence[tuple[int, Sequence[int]]]  # the response taken, and those that it is normalised over, if any
 
 
 @dataclass(slots=True)
@@ -48,6 +61,9 @@ class Group:
     responses: list[Response] = field(default_factory=list)  # by sample index
     hindsight_prompts: list[Tokens] = field(default_factory=list)  # one for each distinct context
     context_source: str | None = None  # solution, success or answer
+    trajectories: list[Trajectory] = field(default_factory=list)  # for step-wise methods
+    replayed: bool = False  # they were not sampled for this step
+    findings: dict[str, float | str] = field(default_factory=dict)  # the reference's answers that were new
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +72,7 @@ class Sampling:
     temperature: float = 1.0
     top_p: float = 1.0
     top_k: int = 0
+    stop_ids: frozenset[int] = frozenset()  # beside the model's own
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +83,8 @@ class Request:
     sampling: Sampling
     seed: int
     priority: int = 0  # lower goes first
+    continuation: Tokens | None = None  # the response is given, and only its log-probs at temperature 1 are wanted
+    reference: bool = False  # with the adapter switched off
 
 
 @dataclass(frozen=True, slots=True)

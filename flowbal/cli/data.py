@@ -16,8 +16,8 @@ SHOWN_PROBLEMS = 3
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", help="a file, a hub id, a named benchmark or a built-in task")
     parser.add_argument("--json", action="store_true", help="print every problem as a JSON line")
-    parser.add_argument("--split", help="by default train, or the only split")
-    parser.add_argument("--subset", help="the configuration of a hub data set that has several")
+    parser.add_argument("--split", help="by default train, the only split, or all of a step-wise task")
+    parser.add_argument("--subset", help="the configuration of a hub data set that has several, or a task's variant")
     for field in Columns.model_fields:
         parser.add_argument(f"--columns.{field}", metavar="NAME", help=f"the column with the {field}, if unusual")
     parser.add_argument(

@@ -13,6 +13,7 @@ from flowbal.recipe.loader import flatten
 from flowbal.recipe.schema import Recipe
 
 BOOKKEEPING = {"seed", "output_dir", "wandb", "versions", "checkpoint", "profile_step"}
+TRAINING = ("steps", "data.", "learner.", "rollout.", "model.lora", "eval.every")
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,10 @@ def _label(own: dict[str, str], everyone: list[dict[str, str]]) -> str:
     def differs(key: str) -> bool:
         if key.startswith("method."):  # another method's options differ as a matter of course
             return any(other.get(key) != own[key] for other in everyone if other["method.name"] == own["method.name"])
+        if key.startswith(TRAINING):  # nor do these matter to a baseline that trains nothing
+            trained = [other for other in everyone if other["steps"] != "0"]
+            if own["steps"] == "0" or len(trained) < len(everyone):
+                return own in trained and any(other.get(key) != own[key] for other in trained)
         return any(other.get(key, own[key] if is_resource(key) else None) != own[key] for other in everyone)
 
     return " ".join([own["method.name"], *(f"{key.removeprefix('method.')}={own[key]}" for key in own if differs(key))])

@@ -17,6 +17,7 @@ from flowbal.evaluation.curves import default_threshold, draw, pen, threshold_ro
 from flowbal.evaluation.intervals import LEVEL, Interval
 from flowbal.evaluation.results import read_lines
 from flowbal.evaluation.runs import ACCURACY, by_step
+from flowbal.evaluation.step_tables import CAPTION, step_tables
 from flowbal.evaluation.table import Table, tabulate
 from flowbal.terminal import align, printable
 
@@ -88,7 +89,10 @@ def _sections(table: Table, arms: Sequence[Arm], threshold: float | None) -> lis
         for row in table.rows
     ]
     caption = f"From {source}. Mean ± standard deviation over training seeds, or over sampling seeds for a single run."
-    sections = [Section("Accuracy (%)", caption, [["Method", "Runs", "Step", *table.columns], *scores])]
+    sections = [Section(name, CAPTION, rows) for name, rows in step_tables(table.evaluated)]
+    if len({frozenset(one.sets) for one in table.evaluated}) > 1 and sections:
+        return sections  # the runs have different tasks, and one table of them all would be mostly empty
+    sections.append(Section("Accuracy (%)", caption, [["Method", "Runs", "Step", *table.columns], *scores]))
     if differences := [[row.label, *map(_interval, row.differences)] for row in table.rows if row.differences]:
         caption = (
             f"In points, with a paired {LEVEL:.0%} interval over training seeds and problems, not corrected for "

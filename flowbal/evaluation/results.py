@@ -3,7 +3,7 @@
 import json
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from math import comb
 from pathlib import Path
@@ -13,6 +13,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from flowbal.errors import InputError
+from flowbal.records import Problem
 from flowbal.terminal import align
 
 FORMAT = 1
@@ -24,6 +25,7 @@ class Attempt:
     correct: bool
     tokens: int
     finished: bool  # False if the length limit cut it off
+    solution: str | None = None  # of a step-wise problem: the steps in their standard spelling, if they are right
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +35,19 @@ class Result:
     answer: str
     seed: int
     attempts: list[Attempt]
+    # For step-wise problems:
+    environment: str = ""
+    chance: float | None = None  # that one trajectory of a uniform policy is right
+    prediction: str | None = None  # the label, where the problem asks for one
+    seconds: float | None = None  # for each attempt
+
+    @classmethod
+    def of(cls, problem: Problem, seed: int, attempts: list[Attempt], prediction: str | None = None) -> "Result":
+        return cls(problem.id, problem.problem, problem.answer, seed, attempts, problem.environment, None, prediction)
+
+    def score(self, k: int) -> float:
+        """A step-wise problem counts as solved if any attempt is right."""
+        return self.pass_at(len(self.attempts) if self.environment else k)
 
     def pass_at(self, k: int) -> float:
         """The chance that k of the attempts, drawn without replacement, hold a correct one (Chen et al., 2021)."""
@@ -61,10 +76,8 @@ class Summary:
     pass_at: dict[int, Spread]  # over seeds, for k = 1, 2, 4, ... and `attempts`
     mean_tokens: float
     truncated_share: float
-
-    @property
-    def accuracy(self) -> Spread:
-        return self.pass_at[1]
+    accuracy: Spread  # pass@1; of step-wise problems, the share with any right attempt
+    steps: dict[str, float]  # the figures of step-wise problems, where they are defined
 
 
 def append_result(path: str | Path, result: Result) -> None:
@@ -119,11 +132,10 @@ def read_results(path: str | Path) -> list[Result]:
     return list(results.values())
 
 
-def over_seeds(results: Sequence[Result], k: int) -> Spread:
-    """Pass@k, over the sampling seeds."""
+def over_seeds(results: Sequence[Result], k: int, measure: Callable[[Result, int], float] = Result.score) -> Spread:
     by_seed = defaultdict(list)
     for result in results:
-        by_seed[result.seed].append(result.pass_at(k))
+        by_seed[result.seed].append(measure(result, k))
     return Spread.of([fmean(scores) for scores in by_seed.values()])
 
 
@@ -136,18 +148,44 @@ def summarize(results: Sequence[Result]) -> Summary:
         problems=len({result.problem_id for result in results}),
         seeds=len({result.seed for result in results}),
         attempts=n,
-        pass_at={k: over_seeds(results, k) for k in sorted({2**power for power in range(n.bit_length())} | {n})},
+        pass_at={
+            k: over_seeds(results, k, Result.pass_at) for k in sorted({2**i for i in range(n.bit_length())} | {n})
+        },
         mean_tokens=fmean(attempt.tokens for attempt in attempts),
         truncated_share=fmean(not attempt.finished for attempt in attempts),
+        accuracy=over_seeds(results, 1),
+        steps=step_figures(results),
     )
+
+
+def step_figures(results: Sequence[Result]) -> dict[str, float]:
+    solutions = [
+        {attempt.solution for attempt in result.attempts} - {None} for result in results if result.attempts[1:]
+    ]
+    chances = [1 - (1 - result.chance) ** len(result.attempts) for result in results if result.chance is not None]
+    figures: dict[str, list[float]] = {
+        "div": [len(found) for found in solutions if found],
+        "prediction": [result.prediction == result.answer for result in results if result.prediction],
+        "seconds_per_solution": [result.seconds for result in results if result.seconds is not None],
+        "uniform_accuracy": chances if len(chances) == len(results) else [],
+    }
+    return {name: fmean(values) for name, values in figures.items() if values}
 
 
 def format_summaries(summaries: Mapping[str, Summary]) -> str:
     """In percent, as mean ± standard deviation over the sampling seeds."""
     ks = sorted({k for summary in summaries.values() for k in summary.pass_at})
-    rows = [["set", "problems", "seeds", *(f"pass@{k}" for k in ks), "tokens", "truncated"]]
+    others = list(dict.fromkeys(name for summary in summaries.values() for name in summary.steps))
+    rows = [["set", "problems", "seeds", *(f"pass@{k}" for k in ks), "tokens", "truncated", *others]]
     for name, summary in summaries.items():
         passes = [summary.pass_at[k].percent() if k in summary.pass_at else "" for k in ks]
         lengths = [f"{summary.mean_tokens:,.0f}", f"{summary.truncated_share:.1%}"]
         rows.append([name, str(summary.problems), str(summary.seeds), *passes, *lengths])
+        rows[-1] += [show_figure(other, summary.steps.get(other)) for other in others]
     return align(rows)
+
+
+def show_figure(name: str, value: float | None) -> str:
+    if value is None:
+        return ""
+    return {"div": f"{value:.2f}", "seconds_per_solution": f"{value:.3g}"}.get(name, f"{100 * value:.2f}")

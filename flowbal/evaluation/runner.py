@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from flowbal.evaluation.results import Attempt, Result, append_result, read_results
+from flowbal.evaluation.walks import AHEAD_OF_TRAINING, Walking
 from flowbal.records import SUCCESS_REWARD, Problem, Request, Response, Sampling
 from flowbal.rollout.pool import SamplerPool
 from flowbal.tasks.grading.pool import GraderPool
 from flowbal.tasks.prompts import derive_seed
+from flowbal.tasks.steps import environment_of, solution_in
 
 if TYPE_CHECKING:
     from flowbal.records import Tokens
 
-AHEAD_OF_TRAINING = -1
+WALKS_TOGETHER = 1024  # for each replica; their results are written at once
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,9 @@ class EvalSet:
     prompts: list[Tokens]
     attempts: int  # for each problem and seed
     sampling: Sampling
+    longest: int  # tokens of a prompt and its response
+    walking: Walking | None = None  # for step-wise methods, which send prompts of their own
+    chances: dict[str, float | None] = field(default_factory=dict)  # a uniform policy's, as they are worked out
 
     def path(self, folder: Path) -> Path:
         return folder / f"{self.name}.jsonl"
@@ -49,15 +54,28 @@ def start_evaluation(
     async def keep(problem: Problem, seed: int, sampled: Awaitable[list[Response]]) -> None:
         responses = await sampled
         rewards = await graders.grade([response.text for response in responses], problem)
-        attempts = [
-            Attempt(response.text, reward >= SUCCESS_REWARD, len(response.tokens), response.finished)
-            for response, reward in zip(responses, rewards, strict=True)
-        ]
-        append_result(evaluation.path(folder), Result(problem.id, problem.problem, problem.answer, seed, attempts))
+        attempts = []
+        for response, reward in zip(responses, rewards, strict=True):
+            solution = solution_in(response.text, problem) if problem.environment else None
+            correct = reward >= SUCCESS_REWARD
+            attempts.append(Attempt(response.text, correct, len(response.tokens), response.finished, solution))
+        write(problem, Result.of(problem, seed, attempts))
+
+    async def walk(walking: Walking, pairs: list[tuple[Problem, int]]) -> None:
+        async with samplers.alone:  # so that the seconds are this batch's own
+            results = await walking.results(pairs, evaluation.attempts, evaluation.sampling, samplers)
+        for (problem, _), result in zip(pairs, results, strict=True):
+            write(problem, result)
+
+    def write(problem: Problem, result: Result) -> None:
+        if problem.environment and problem.id not in evaluation.chances:
+            evaluation.chances[problem.id] = environment_of(problem).chance()
+        append_result(evaluation.path(folder), replace(result, chance=evaluation.chances.get(problem.id)))
 
     missing = evaluation.missing(folder, seeds)
+    pairs = [(evaluation.problems[place], seed) for place, seed in missing]
+    if walking := evaluation.walking:
+        size = max(1, WALKS_TOGETHER * samplers.replicas // evaluation.attempts)
+        return [asyncio.ensure_future(walk(walking, pairs[i : i + size])) for i in range(0, len(pairs), size)]
     sampled = samplers.sample([requests(*pair) for pair in missing])
-    return [
-        asyncio.ensure_future(keep(evaluation.problems[place], seed, responses))
-        for (place, seed), responses in zip(missing, sampled, strict=True)
-    ]
+    return [asyncio.ensure_future(keep(*pair, responses)) for pair, responses in zip(pairs, sampled, strict=True)]

@@ -36,6 +36,7 @@ class Table:
     baseline: str
     from_benchmarks: bool
     notes: list[str]
+    evaluated: list[Evaluated]
 
 
 def tabulate(arms: Sequence[Arm], baseline: Arm) -> Table:
@@ -51,7 +52,7 @@ def tabulate(arms: Sequence[Arm], baseline: Arm) -> Table:
     # The fewest attempts of any run, so that a column means the same in every row.
     ks = {
         name: min(len(result.attempts) for one in everyone for result in one.sets.get(name, []))
-        if from_benchmarks
+        if from_benchmarks and not any(one.sets[name][0].environment for one in everyone if name in one.sets)
         else 1
         for name in sorted({name for one in everyone for name in one.sets})
     }
@@ -72,7 +73,7 @@ def tabulate(arms: Sequence[Arm], baseline: Arm) -> Table:
     notes = [*_run_notes(arms, kind), *_set_notes(everyone, list(ks))]
     if not from_benchmarks and len(lacking) < len(counted):
         notes.append(f"Benchmarks are not shown, because {_names(lacking)} had none.")
-    return Table([*columns, "Avg"][: len(parts)], rows, baseline.label, from_benchmarks, notes)
+    return Table([*columns, "Avg"][: len(parts)], rows, baseline.label, from_benchmarks, notes, everyone)
 
 
 def _read(run: Run, kind: str) -> Evaluated | None:
@@ -94,7 +95,7 @@ def _by_problem(results: list[Result], k: int) -> dict[str, float]:
     """By the problem's text: ids are often row numbers, which two different files share."""
     scores = defaultdict(list)
     for result in results:
-        scores[result.problem].append(result.pass_at(k))
+        scores[result.problem].append(result.score(k))
     return {problem: fmean(values) for problem, values in scores.items()}
 
 
@@ -134,10 +135,12 @@ def _run_notes(arms: Sequence[Arm], kind: str) -> Iterator[str]:
 
 
 def _set_notes(everyone: list[Evaluated], names: list[str]) -> Iterator[str]:
-    if len(steps := sorted({one.step for one in everyone})) > 1:
+    if len(steps := sorted({one.step for one in everyone if one.run.recipe.steps})) > 1:
         yield f"The runs were evaluated at different steps: {', '.join(map(str, steps))}."
     for name in names:
-        if missing := [one.run for one in everyone if name not in one.sets]:
+        # A step-wise task has a model for each set, as a matter of course.
+        stepwise = any(one.sets[name][0].environment for one in everyone if name in one.sets)
+        if not stepwise and (missing := [one.run for one in everyone if name not in one.sets]):
             yield f"{name} was not evaluated for {_names(missing)}."
         sets = [one.sets[name] for one in everyone if name in one.sets]
         problems = [{result.problem for result in results} for results in sets]
@@ -146,7 +149,7 @@ def _set_notes(everyone: list[Evaluated], names: list[str]) -> Iterator[str]:
                 f"{name}: the runs were evaluated on different problems ({shared} of {total} are common to all). "
                 "Scores are over each run's own problems, and differences over those that both sides share."
             )
-        elif len({sum(len(result.attempts) for result in results) for results in sets}) > 1:
+        elif not stepwise and len({sum(len(result.attempts) for result in results) for results in sets}) > 1:
             yield f"{name}: the runs have different numbers of responses; an evaluation may be unfinished."
 
 

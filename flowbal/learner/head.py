@@ -6,17 +6,18 @@ import torch
 from torch import Tensor, nn
 
 from flowbal.learner.memory import CHUNK_LOGITS, CPU_CACHE_LOGITS
-from flowbal.learner.packing import ROW_MULTIPLE
 from flowbal.model.decoder import compiled
+from flowbal.model.forest import ROW_MULTIPLE
 
 
 def _normaliser(logits: Tensor, temperature: float) -> Tensor:
-    return (logits.float() / temperature).logsumexp(-1, keepdim=True)
+    scaled = logits.float() / temperature
+    return scaled[:, :1] - scaled.log_softmax(-1)[:, :1]  # one kernel, where `logsumexp` takes four
 
 
 def _spread(logits: Tensor, normaliser: Tensor, total: Tensor, temperature: float) -> Tensor:
     """The part of the logits' gradient that comes through the normaliser."""
-    return torch.add(-normaliser, logits, alpha=1 / temperature).exp_().mul_(-total).to(logits.dtype)
+    return (logits.float() / temperature).sub_(normaliser).exp_().mul_(-total).to(logits.dtype)
 
 
 class _ChosenLogProbs(torch.autograd.Function):
@@ -58,7 +59,8 @@ class _ChosenLogProbs(torch.autograd.Function):
             blocks = (part.split(block_rows) for part in (logits, normaliser[chunk], total[chunk]))
             for block, block_normaliser, block_total in zip(*blocks, strict=True):
                 block.copy_(spread(block, block_normaliser, block_total, head.temperature))
-            logits.scatter_(1, ids[chunk], at_chosen[chunk].to(logits.dtype))
+            places = torch.arange(len(logits), device=logits.device)[:, None]
+            logits[places, ids[chunk]] = at_chosen[chunk].to(logits.dtype)  # `scatter_` would copy them to float32
             torch.mm(logits, weight, out=hidden_grad[chunk])
             if ctx.needs_input_grad[1]:
                 part = logits.T @ hidden[chunk]

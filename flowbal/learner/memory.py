@@ -9,7 +9,7 @@ from flowbal.model.files import Shape
 from flowbal.recipe.schema import Learner, Recipe
 
 # Below the first, matrix products run slowly. Above the second they gain nothing more.
-EFFICIENT_TOKENS = {"cuda": (4096, 32768), "cpu": (2560, 2560)}
+EFFICIENT_TOKENS = {"cuda": (4096, 32768), "cpu": (1280, 1280)}
 SCORING_FACTOR = {"cuda": 4, "cpu": 1}  # a pass without gradient keeps no activations
 USABLE_SHARE = 0.9  # the rest is for fragmentation, and for collectives' buffers
 SLEEPING_SAMPLER_BYTES = 4 << 30  # its CUDA context and graphs stay on a shared GPU

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -10,31 +11,47 @@ import torch
 
 from flowbal.model.attention import PackedAttention
 from flowbal.model.files import Shape
+from flowbal.model.forest import ROW_MULTIPLE, Forest, common_length
 
 if TYPE_CHECKING:
     from flowbal.records import Tokens
 
 Key = tuple[int, int]  # a group's index, and a response's index in it
-ROW_MULTIPLE = 32  # matrix products on a CPU are half again as fast when no tile is left ragged
+FILLER = (-1, 0)
 
 
 @dataclass(frozen=True)
 class Bundle:
     prefix: "Tokens"
     continuations: dict[Key, "Tokens"]
+    contexts: dict[Key, "Tokens"] = field(default_factory=dict)  # for continuations that follow something else
 
-    @property
+    def context(self, key: Key) -> "Tokens":
+        return self.contexts.get(key, self.prefix)
+
+    def unscored(self) -> Iterator[tuple[Key, int]]:
+        """For each continuation, the tokens of its context that the one before has not brought along."""
+        previous = self.prefix[:0]
+        for key in self.continuations:
+            context = self.context(key)
+            yield key, 0 if context is previous else len(context) - common_length(previous, context)
+            previous = context
+
+    @cached_property
     def tokens(self) -> int:
-        return len(self.prefix) + sum(map(len, self.continuations.values()))
+        return sum(new + len(self.continuations[key]) for key, new in self.unscored())
 
     def flop(self, shape: Shape) -> float:
-        own = sum(shape.forward_flop(len(tokens), len(self.prefix)) for tokens in self.continuations.values())
-        return own + shape.forward_flop(len(self.prefix), scored=False)
+        return sum(
+            shape.forward_flop(new, len(self.context(key)) - new, scored=False)
+            + shape.forward_flop(len(self.continuations[key]), len(self.context(key)))
+            for key, new in self.unscored()
+        )
 
 
 def filler(prefix_tokens: int = 2, continuation_tokens: int = 2) -> Bundle:
     """Belongs to no group. Under ZeRO every pass is a collective, so a rank without work runs this."""
-    return Bundle(np.zeros(prefix_tokens, np.int32), {(-1, 0): np.zeros(continuation_tokens, np.int32)})
+    return Bundle(np.zeros(prefix_tokens, np.int32), {FILLER: np.zeros(continuation_tokens, np.int32)})
 
 
 def schedule(bundles: Sequence[Bundle], ranks: int, max_tokens: int, shape: Shape) -> list[list[list[Bundle]]]:
@@ -63,44 +80,31 @@ def schedule(bundles: Sequence[Bundle], ranks: int, max_tokens: int, shape: Shap
 def _split(bundle: Bundle, max_tokens: int, fair_share: int) -> Iterator[Bundle]:
     """Each piece pays for the prefix again, so there are as few as memory and balance allow."""
     piece: dict[Key, Tokens] = {}
-    size = len(bundle.prefix)
-    for key, tokens in bundle.continuations.items():
-        if piece and (size + len(tokens) > max_tokens or size + len(tokens) // 2 > fair_share):
-            yield Bundle(bundle.prefix, piece)
-            piece, size = {}, len(bundle.prefix)
+    size = 0
+    for key, new in bundle.unscored():
+        tokens = bundle.continuations[key]
+        if piece and (size + new + len(tokens) > max_tokens or size + (new + len(tokens)) // 2 > fair_share):
+            yield replace(bundle, continuations=piece)
+            piece, size, new = {}, 0, len(bundle.context(key))
         piece[key] = tokens
-        size += len(tokens)
-    yield Bundle(bundle.prefix, piece)
+        size += new + len(tokens)
+    yield replace(bundle, continuations=piece)
 
 
 class Batch:
     """A micro-batch on the device. A continuation's last token is only ever a target, so it is not an input."""
 
     def __init__(self, bundles: Sequence[Bundle], device: torch.device) -> None:
-        self.keys: list[Key] = []
-        self.lengths: list[int] = []
-        self.prefix_of: list[int] = []  # for each continuation
-        self.prefixes: list[slice] = []
-        inputs, sources, targets, end = [], [], [], 0
-        for bundle in bundles:
-            self.prefixes.append(slice(end, end + len(bundle.prefix)))
-            inputs.append(bundle.prefix)
-            end += len(bundle.prefix)
-            for key, tokens in bundle.continuations.items():
-                self.keys.append(key)
-                self.lengths.append(len(tokens))
-                self.prefix_of.append(len(self.prefixes) - 1)
-                inputs.append(tokens[:-1])
-                targets.append(tokens)
-                sources += [np.array([self.prefixes[-1].stop - 1]), np.arange(end, end + len(tokens) - 1)]
-                end += len(tokens) - 1
-        layout = [(len(b.prefix), [len(tokens) - 1 for tokens in b.continuations.values()]) for b in bundles]
-        if blanks := -end % ROW_MULTIPLE:
-            layout.append((blanks, []))
-        self.attention = PackedAttention(layout, device)
-        self.tokens, self.targets, self.sources = (
+        self.keys = [key for bundle in bundles for key in bundle.continuations]
+        pairs = [(bundle.context(key), tokens) for bundle in bundles for key, tokens in bundle.continuations.items()]
+        self.lengths = [len(tokens) for _, tokens in pairs]
+        forest = Forest([np.concatenate([context, tokens[:-1]]) for context, tokens in pairs])
+        self.attention = PackedAttention(forest, device)
+        self.contexts = [path[: len(context)] for path, (context, _) in zip(forest.paths, pairs, strict=True)]
+        sources = [path[-length:] for path, length in zip(forest.paths, self.lengths, strict=True)]
+        self.targets, self.sources = (
             pad_rows(torch.from_numpy(np.concatenate(parts, dtype=np.int64))).to(device)
-            for parts in (inputs, targets, sources)
+            for parts in ([tokens for _, tokens in pairs], sources)
         )
 
     def by_key(self, values: torch.Tensor) -> dict[Key, torch.Tensor]:

@@ -5,10 +5,11 @@ Every rank gets every group and works out the same schedule of passes, so ranks 
 
 import math
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from statistics import fmean
 from typing import Any
 
@@ -18,7 +19,8 @@ from torch import Tensor
 
 from flowbal.learner.engine import Engine
 from flowbal.learner.memory import Budget
-from flowbal.learner.packing import Batch, Bundle, Key, filler, schedule
+from flowbal.learner.packing import FILLER, Batch, Bundle, Key, filler, schedule
+from flowbal.learner.scorer import Scored
 from flowbal.learner.views import Views
 from flowbal.methods import Method, Needs, Outcome, Policy, Scores
 from flowbal.model.files import Shape
@@ -79,7 +81,7 @@ class Step:
 
     def finish(self) -> dict[str, float]:
         settings = self.setup.recipe.learner
-        lr = settings.lr * (min(1, (self.number - 1) / settings.warmup_steps) if settings.warmup_steps else 1)
+        lr = settings.rate(self.number, self.setup.recipe.steps)
         everything = [self.work[index] for index in sorted(self.work)]
         if not any(work.needs.policy for work in everything if work.update == 0):
             self._score(everything[:1], "current", self.setup.views.policy, lambda _: [0])
@@ -111,6 +113,8 @@ class Step:
             rewards=[response.reward for response in responses],
             lengths=[len(response.tokens) for response in responses],
             contexts=[response.context for response in responses],
+            trajectories=group.trajectories,
+            steps=recipe.steps,
         )
         sampled = {i: torch.tensor(response.logprobs, device=self.device) for i, response in enumerate(responses)}
         on_policy = update == 0 and all(response.versions[0] == self.number - 1 for response in responses)
@@ -141,22 +145,38 @@ class Step:
     def _train(self, batch: list[Work]) -> None:
         method, engine = self.setup.method, self.setup.engine
         keys = [(work.group.index, i) for work in batch for i in work.needs.policy]
-        for shares in self._rounds(self._bundles(keys, hindsight=False), self.setup.budget.training_tokens):
+        rounds = self._rounds(self._bundles(keys, hindsight=False), self.setup.budget.training_tokens)
+        elsewhere = self._score_divided(keys, rounds) if method.whole_groups else {}
+        for shares in rounds:
             with self._timed("train"):
                 packed = self._pack(shares[self.rank], passes=2 if self.setup.recipe.model.lora else 3)
                 scored = engine.module(packed, top_k=method.top_k)
                 teacher = self._teacher_top(shares, packed.by_key(scored.ids[:, 1:])) if method.top_k else {}
-                policies: dict[int, dict[int, Policy]] = defaultdict(dict)
-                for (key, values), prefix in zip(packed.by_key(scored.logprobs).items(), packed.prefix_of, strict=True):
-                    head = None if scored.method_head is None else scored.method_head[prefix]
-                    top = values[:, 1:] if method.top_k else None
-                    policies[key[0]][key[1]] = Policy(values[:, 0], head, top, teacher.get(key))
-                losses = [self._loss(self.work[index], part) for index, part in policies.items() if index in self.work]
+                losses = [
+                    self._loss(self.work[index], part, elsewhere.get(index, {}))
+                    for index, part in _policies(packed, scored, teacher).items()
+                ]
                 engine.backward(scored, sum(losses))
 
-    def _loss(self, work: Work, policy: dict[int, Policy]) -> Tensor:
-        loss = self.setup.method.loss(work.scores, policy)
-        self.losses[work.update].append(loss.total.detach())
+    def _score_divided(self, keys: list[Key], rounds: list[list[list[Bundle]]]) -> dict[int, dict[int, Policy]]:
+        """The groups that span micro-batches, without gradient and on every rank."""
+        batches = ({key[0] for b in share for key in b.continuations} for shares in rounds for share in shares)
+        spans = Counter(index for indices in batches for index in indices)
+        if not (divided := [key for key in keys if spans[key[0]] > 1]):
+            return {}
+        own: list[Any] = []
+        with self._timed("score"), torch.no_grad():
+            for shares in self._rounds(self._bundles(divided, hindsight=False), self.setup.budget.scoring_tokens):
+                packed = self._pack(shares[self.rank], passes=1)
+                own += _policies(packed, self.setup.engine.module(packed), {}).items()
+        found: dict[int, dict[int, Policy]] = defaultdict(dict)
+        for index, part in chain(*self._from_all_ranks(own)):
+            found[index] |= part
+        return found
+
+    def _loss(self, work: Work, policy: dict[int, Policy], whole: dict[int, Policy]) -> Tensor:
+        loss = self.setup.method.loss(work.scores, whole | policy)
+        self.losses[work.update].append(loss.total.detach() * len(policy) / len(whole or policy))
         for name, values in loss.terms.items():
             self.terms[name].append(values.detach().flatten().float())
         if work.update == 0:
@@ -177,7 +197,8 @@ class Step:
         return found
 
     def _compare_with_sampler(self, work: Work, logprobs: dict[int, Tensor]) -> None:
-        self.terms[MISMATCH] += [(values - work.scores.sampled[i]).abs() for i, values in logprobs.items()]
+        sampled = work.scores.sampled  # empty for an action that was replayed
+        self.terms[MISMATCH] += [(values - sampled[i]).abs() for i, values in logprobs.items() if len(sampled[i])]
 
     def _bundles(self, keys: list[Key], hindsight: bool) -> list[Bundle]:
         bundles: dict[tuple[int, int | None], Bundle] = {}
@@ -187,7 +208,10 @@ class Step:
             if hindsight and context is None:
                 raise ValueError("the method asks for hindsight scores of a response that has no context")
             prefix = group.prompt if context is None else group.hindsight_prompts[context]
-            bundles.setdefault((index, context), Bundle(prefix, {})).continuations[index, i] = group.responses[i].tokens
+            bundle = bundles.setdefault((index, context), Bundle(prefix, {}))
+            bundle.continuations[index, i] = group.responses[i].tokens
+            if (own := group.responses[i].prompt) is not None:
+                bundle.contexts[index, i] = own
         return list(bundles.values())
 
     def _rounds(self, bundles: list[Bundle], max_tokens: int) -> list[list[list[Bundle]]]:
@@ -196,6 +220,12 @@ class Step:
     def _pack(self, bundles: list[Bundle], passes: int) -> Batch:
         self.flop += passes * sum(bundle.flop(self.setup.shape) for bundle in bundles)
         return Batch(bundles or [filler()], self.device)
+
+    def _from_all_ranks(self, value: Any) -> list[Any]:
+        """Every rank calls its GPU number 0, so tensors arrive on the receiver's own."""
+        values = [None] * self.ranks
+        dist.all_gather_object(values, value)
+        return values
 
     @contextmanager
     def _timed(self, part: str) -> Iterator[None]:
@@ -207,11 +237,9 @@ class Step:
 
     def _metrics(self, denominators: dict[int, float]) -> dict[str, float]:
         loss = sum(float(sum(self.losses[update])) / denominator for update, denominator in denominators.items())
-        terms = {name: torch.cat(parts) for name, parts in self.terms.items()}
+        terms = {name: torch.cat(parts) for name, parts in self.terms.items() if parts}
         sums = {name: (float(values.sum()), len(values)) for name, values in terms.items() if len(values)}
-        ranks: list[Any] = [None] * self.ranks
-        dist.all_gather_object(ranks, (loss, self.flop, sums))
-        losses, flop, all_sums = zip(*ranks, strict=True)
+        losses, flop, all_sums = zip(*self._from_all_ranks((loss, self.flop, sums)), strict=True)
         metrics = {"loss": sum(losses) / max(1, len(denominators)), "learner/flop": sum(flop), **self.seconds}
         if self.setup.method.uses_hindsight and not self.setup.method.top_k:
             metrics["hindsight/gain"] = 0.0  # unless some response had a context
@@ -219,3 +247,14 @@ class Step:
             totals, counts = zip(*(sums[name] for sums in all_sums if name in sums), strict=True)
             metrics[name] = sum(totals) / sum(counts)
         return metrics
+
+
+def _policies(packed: Batch, scored: Scored, teacher: dict[Key, Tensor]) -> dict[int, dict[int, Policy]]:
+    """By group and response, without the filler."""
+    policies: dict[int, dict[int, Policy]] = defaultdict(dict)
+    for place, (key, values) in enumerate(packed.by_key(scored.logprobs).items()):
+        head = None if scored.method_head is None else scored.method_head[place]
+        if key != FILLER:
+            top = values[:, 1:] if values.shape[1] > 1 else None
+            policies[key[0]][key[1]] = Policy(values[:, 0], head, top, teacher.get(key))
+    return policies

@@ -10,6 +10,7 @@ from flowbal.learner.engine import Engine, wrap
 from flowbal.learner.packing import Batch
 from flowbal.learner.scorer import Scorer
 from flowbal.methods import Method
+from flowbal.model.loading import adapter_layers, switched_off
 from flowbal.recipe.schema import Recipe
 
 
@@ -21,7 +22,7 @@ def local_values(weight: Any) -> Tensor:
 class Views:
     def __init__(self, engine: Engine, method: Method, recipe: Recipe, load: Callable[[], Scorer]) -> None:
         self.engine, self.recipe, self.refresh_steps = engine, recipe, method.teacher_refresh_steps
-        self.adapters: list[Any] = [module for module in engine.scorer.modules() if hasattr(module, "enable_adapters")]
+        self.adapters = adapter_layers(engine.scorer)
         teacher_is_initial = method.uses_hindsight and self.refresh_steps == 0
         self.initial = None
         if (method.uses_reference or teacher_is_initial) and not self.adapters:
@@ -41,10 +42,8 @@ class Views:
             return self.initial(batch, ids).logprobs
         if not self.adapters:
             raise TypeError("the method asks for reference scores, so it must set uses_reference = True")
-        self._switch_adapters(on=False)
-        logprobs = self.policy(batch, ids)
-        self._switch_adapters(on=True)
-        return logprobs
+        with switched_off(self.adapters):
+            return self.policy(batch, ids)
 
     @torch.no_grad()
     def hindsight(self, batch: Batch, ids: Tensor | None = None) -> Tensor:
@@ -56,10 +55,6 @@ class Views:
         if self.snapshot is not None and step % self.refresh_steps == 0:
             for name, weight in self.snapshot.trainable.items():
                 local_values(weight).copy_(local_values(self.engine.scorer.trainable[name]))
-
-    def _switch_adapters(self, on: bool) -> None:
-        for layer in self.adapters:
-            layer._disable_adapters = not on  # peft's own switch also flips requires_grad, under DeepSpeed's feet
 
     def _freeze(self, scorer: Scorer) -> tuple[Scorer, Any]:
         scorer.requires_grad_(False)

@@ -43,6 +43,8 @@ class Learner:
             torch.cuda.set_device(self.device)
         join_ranks(join_store(store), self.rank, recipe.learner.workers, self.device)
         engine = Engine(self._load_scorer(with_method_head=True), recipe, self.device)
+        if self.method.head_reads_last_token:
+            engine.scorer.head_tokens = slice(-1, None)
         views = Views(engine, self.method, recipe, self._load_scorer)
         shapes = {name: shape_of(w) for name, w in engine.scorer.trainable.items() if not name.startswith(METHOD_HEAD)}
         dtype = getattr(torch, recipe.model.dtype)

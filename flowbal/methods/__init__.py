@@ -4,14 +4,18 @@ import inspect
 
 from flowbal.errors import InputError
 from flowbal.methods.base import Loss, Method, Needs, Outcome, Policy, Scores
+from flowbal.methods.flow_of_reasoning import FlowOfReasoning
 from flowbal.methods.flowbalance import FlowBalance
 from flowbal.methods.flowrl import FlowRl
 from flowbal.methods.grpo import Grpo
 from flowbal.methods.maths import advantages, sum_losses
 from flowbal.methods.opsd import Opsd
+from flowbal.methods.ppo import Ppo
 from flowbal.methods.rlsd import Rlsd
+from flowbal.methods.stepwise import Imitation
 from flowbal.plugins import load_plugin
-from flowbal.recipe.methods import CustomOptions, MethodOptions
+from flowbal.recipe.base import MethodOptions
+from flowbal.recipe.methods import CustomOptions
 
 __all__ = ["Loss", "Method", "Needs", "Outcome", "Policy", "Scores", "advantages", "build_method", "sum_losses"]
 
@@ -21,6 +25,10 @@ BUILT_IN: dict[str, type[Method]] = {
     "rlsd": Rlsd,
     "opsd": Opsd,
     "flowrl": FlowRl,
+    "for": FlowOfReasoning,
+    "sft": Imitation,
+    "star": Imitation,
+    "ppo": Ppo,
 }
 
 

@@ -11,7 +11,8 @@ from typing import Generic, TypeVar
 
 from torch import Tensor, nn
 
-from flowbal.recipe.methods import MethodOptions
+from flowbal.recipe.base import MethodOptions
+from flowbal.records import Trajectory
 
 Options = TypeVar("Options", bound=MethodOptions)
 
@@ -24,6 +25,8 @@ class Outcome:
     rewards: Sequence[float]
     lengths: Sequence[int]  # tokens
     contexts: Sequence[int | None]  # equal numbers mean the same hindsight prompt; None means no context
+    trajectories: Sequence[Trajectory] = ()  # for step-wise methods, whose responses are candidate actions
+    steps: int = 1  # in the whole run
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,7 @@ class Policy:
     """One response in the training pass."""
 
     logprobs: Tensor  # [tokens]
-    head: Tensor | None = None  # scalar: the method's own head on the prompt's mean hidden state
+    head: Tensor | None = None  # scalar: the method's own head on the prompt's hidden states
     top: Tensor | None = None  # [tokens, top_k]: log-probs of the policy's likeliest tokens
     hindsight_top: Tensor | None = None  # [tokens, top_k]: the teacher's log-probs of those, without gradient
 
@@ -73,6 +76,8 @@ class Method(ABC, Generic[Options]):
     own_context = False  # may a successful response be its own context?
     teacher_refresh_steps = 0  # the teacher becomes the policy after every this many steps; 0 is never
     top_k = 0  # above 0, the training pass fills in `Policy.top` and `Policy.hindsight_top`
+    whole_groups = False  # `loss` always gets all of `Needs.policy`; those outside the micro-batch have no gradient
+    head_reads_last_token = False  # of a response's prompt, instead of its mean
 
     def __init__(self, options: Options) -> None:
         self.options = options

@@ -1,5 +1,7 @@
 """Loads a model with transformers, and gives it an adapter with peft."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +33,20 @@ def add_adapter(model: Any, lora: Lora) -> None:
     from peft import inject_adapter_in_model
 
     inject_adapter_in_model(lora_config(lora), model)
+
+
+def adapter_layers(model: Any) -> list[Any]:
+    return [module for module in model.modules() if hasattr(module, "lora_A")]
+
+
+@contextmanager
+def switched_off(layers: Sequence[Any]) -> Iterator[None]:
+    """peft's own switch also flips requires_grad, under DeepSpeed's feet."""
+    for layer in layers:
+        layer._disable_adapters = True
+    yield
+    for layer in layers:
+        layer._disable_adapters = False
 
 
 def adapter_file_name(parameter_name: str) -> str:

@@ -2,7 +2,7 @@
 
 from typing import Any, get_args
 
-from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 
 
 class Section(BaseModel):
@@ -20,3 +20,9 @@ class Section(BaseModel):
         if isinstance(value, bool) and bool not in (kind, *get_args(kind)):
             raise ValueError(f"is not a switch, so it cannot be {str(value).lower()}")
         return value
+
+
+class MethodOptions(Section):
+    name: str
+    importance_cap: float | None = Field(default=None, ge=1)
+    """Weight the loss by learner probability over sampler probability, cut off at this value."""

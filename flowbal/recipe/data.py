@@ -24,13 +24,13 @@ class Source(Section):
     """A data set. A plain string stands for `{source: ...}`."""
 
     source: str = Field(min_length=1)
-    """A file, a hub id, a named benchmark or a built-in task."""
+    """A file, a hub id, a named benchmark, a built-in task, or an environment as `file.py:Class`."""
     name: str | None = None
     """Its name in metrics and reports. A benchmark's name gives a local file that benchmark's settings."""
     split: str | None = None
     """By default the training split for training, and the test split for evaluation."""
     subset: str | None = None
-    """The configuration of a hub data set that has several."""
+    """The configuration of a hub data set that has several, or the variant of a step-wise task."""
     columns: Columns = Field(default_factory=Columns)
     instruction: str | None = None
     """The line after each question. By default it asks for stepwise reasoning and a boxed answer."""

@@ -9,7 +9,9 @@ from pydantic import ValidationError
 from ruamel.yaml import YAML, YAMLError
 
 from flowbal.errors import InputError
+from flowbal.recipe.base import Section
 from flowbal.recipe.messages import explain, suggest
+from flowbal.recipe.methods import BUILT_IN
 from flowbal.recipe.schema import Recipe
 from flowbal.storage import user_path
 
@@ -135,6 +137,10 @@ def _merge(base: Any, change: Any, key: str = "") -> Any:
     if isinstance(base, str) and key == "train":
         base = {"source": base}
     merged = dict(base) if isinstance(base, dict) else {}
+    if key == "method" and merged.get("name") != change.get("name") and str(change.get("name")) in BUILT_IN:
+        # Another method takes over the options that it has too, and leaves the old one's behind.
+        old, new = (BUILT_IN.get(str(side.get("name")), Section).model_fields for side in (merged, change))
+        merged = {name: value for name, value in merged.items() if name in new or name not in old}
     for name, value in change.items():
         merged[name] = _merge(merged.get(name), value, name)
     return merged

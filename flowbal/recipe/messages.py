@@ -6,7 +6,7 @@ from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
 
-from flowbal.recipe.methods import MethodOptions
+from flowbal.recipe.base import MethodOptions
 
 MAX_LINES = 8
 

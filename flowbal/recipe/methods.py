@@ -1,16 +1,13 @@
 """The options of each method. They live apart from the maths so that a recipe loads without torch."""
 
-from typing import Annotated, Any, Literal
+import functools
+import operator
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import Discriminator, Field, Tag
 
-from flowbal.recipe.base import Section
-
-
-class MethodOptions(Section):
-    name: str
-    importance_cap: float | None = Field(default=None, ge=1)
-    """Weight the loss by learner probability over sampler probability, cut off at this value."""
+from flowbal.recipe import steps
+from flowbal.recipe.base import MethodOptions
 
 
 class FlowBalanceOptions(MethodOptions):
@@ -110,12 +107,12 @@ def _kind(method: Any) -> str:
     return "custom" if ":" in str(name) else str(name)
 
 
-AnyMethodOptions = Annotated[
-    Annotated[FlowBalanceOptions, Tag("flowbalance")]
-    | Annotated[GrpoOptions, Tag("grpo")]
-    | Annotated[RlsdOptions, Tag("rlsd")]
-    | Annotated[OpsdOptions, Tag("opsd")]
-    | Annotated[FlowRlOptions, Tag("flowrl")]
-    | Annotated[CustomOptions, Tag("custom")],
-    Discriminator(_kind),
-]
+BUILT_IN: dict[str, type[MethodOptions]] = {
+    options.model_fields["name"].default: options
+    for options in (FlowBalanceOptions, GrpoOptions, RlsdOptions, OpsdOptions, FlowRlOptions, *steps.METHODS)
+}
+if TYPE_CHECKING:
+    AnyMethodOptions = MethodOptions
+else:
+    _tagged = [Annotated[options, Tag(name)] for name, options in (BUILT_IN | {"custom": CustomOptions}).items()]
+    AnyMethodOptions = Annotated[functools.reduce(operator.or_, _tagged), Discriminator(_kind)]

@@ -1,5 +1,6 @@
 """Every key of a recipe, with its type, bounds and default."""
 
+import math
 from typing import Literal, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -7,6 +8,7 @@ from pydantic import Field, field_validator, model_validator
 from flowbal.recipe.base import Section
 from flowbal.recipe.data import Source
 from flowbal.recipe.methods import AnyMethodOptions, FlowBalanceOptions
+from flowbal.recipe.steps import StepwiseOptions, Task, UntrainedOptions
 
 IMPORTANCE_CAP = 2.0
 LORA_TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
@@ -24,7 +26,7 @@ class Lora(Section):
 
 class Model(Section):
     name: str = Field(min_length=1)
-    """A hub id or a folder: a Qwen3, Qwen2.5 or Llama-family model with a chat template."""
+    """A hub id or a folder: a Qwen3, Qwen2.5 or Llama-family model."""
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     """Of the passes; master weights and summed gradients are always float32. `auto`: bfloat16 if the chip has it."""
     lora: Lora | None = None
@@ -107,6 +109,8 @@ class Learner(Section):
     """AdamW's learning rate."""
     warmup_steps: int = Field(0, ge=0)
     """The rate is `lr * min(1, (step - 1) / warmup_steps)`."""
+    final_lr: float | None = Field(None, ge=0)
+    """The rate falls to this by the last step, along a cosine. By default it stays."""
     beta1: float = Field(0.9, ge=0, lt=1)
     """AdamW's first decay."""
     beta2: float = Field(0.999, ge=0, lt=1)
@@ -127,6 +131,11 @@ class Learner(Section):
     """Compile the blocks and the head. By default on for GPUs."""
     offload_optimizer: bool = False
     """Keep master weights and optimiser state in host memory."""
+
+    def rate(self, step: int, steps: int) -> float:
+        fall = 0 if self.final_lr is None else self.lr - self.final_lr
+        decayed = self.lr - fall * (1 - math.cos(math.pi * (step - 1) / max(1, steps - 1))) / 2
+        return decayed * (min(1, (step - 1) / self.warmup_steps) if self.warmup_steps else 1)
 
 
 class Eval(Section):
@@ -186,8 +195,8 @@ class Wandb(Section):
 class Recipe(Section):
     seed: int = Field(0, ge=0, lt=2**32)
     """Fixes the order of prompts, the samples and any new weights."""
-    steps: int = Field(ge=1)
-    """Rounds of sampling and learning."""
+    steps: int = Field(ge=0)
+    """Rounds of sampling and learning. A baseline that trains nothing sets it to 0, and only evaluates."""
     output_dir: str = Field(min_length=1)
     """The run folder. The same command resumes the run in it."""
     deterministic: bool = False
@@ -200,6 +209,7 @@ class Recipe(Section):
     """`math`, `last_number`, or `file.py:function` or `package.module:function`, called with (response, problem)."""
     grading: Grading = Field(default_factory=Grading)
     method: AnyMethodOptions = Field(default_factory=FlowBalanceOptions)
+    task: Task = Field(default_factory=Task)
     hindsight: Hindsight = Field(default_factory=Hindsight)
     rollout: Rollout = Field(default_factory=Rollout)
     learner: Learner = Field(default_factory=Learner)
@@ -211,9 +221,19 @@ class Recipe(Section):
     versions: dict[str, str] = Field(default_factory=dict)
     """Filled in by a run: its folder's format and the packages that made it."""
 
+    @property
+    def response_tokens(self) -> int:
+        """The most in one response; a step-wise method's responses are single steps."""
+        stepwise = isinstance(self.method, StepwiseOptions)
+        return self.task.max_step_tokens if stepwise else self.rollout.max_response_tokens
+
     @model_validator(mode="after")
     def _fits_together(self) -> Self:
         rollout = self.rollout
+        if isinstance(self.method, UntrainedOptions):
+            self.steps = 0
+        elif not self.steps:
+            raise ValueError(f"steps: should be at least 1 for method {self.method.name}")
         if self.learner.updates_per_step > rollout.prompts_per_step:
             raise ValueError(
                 f"learner.updates_per_step ({self.learner.updates_per_step}) is more than "
@@ -221,6 +241,12 @@ class Recipe(Section):
             )
         if rollout.engine == "embedded" and (rollout.tensor_parallel > 1 or rollout.kv_cache_dtype == "fp8"):
             raise ValueError("rollout.tensor_parallel and rollout.kv_cache_dtype need rollout.engine=vllm")
+        if isinstance(self.method, StepwiseOptions):
+            if rollout.temperature != 1:
+                raise ValueError("rollout.temperature: a step-wise method learns at 1; see method.temperature")
+            if self.reward != "math":
+                raise ValueError("reward: a step-wise method takes its rewards from the environment, and from `task`")
+            return self
         if rollout.kv_cache_dtype == "fp8":
             self.learner.recompute_old = True
         if rollout.kv_cache_dtype == "fp8" or (self.learner.recompute_old and rollout.max_staleness):

@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 
 from flowbal.model.files import CPU_CACHE_BYTES, ModelFiles
-from flowbal.model.loading import adapter_file_name, add_adapter, load_model
+from flowbal.model.loading import adapter_file_name, adapter_layers, add_adapter, load_model, switched_off
 from flowbal.recipe.schema import Recipe
 from flowbal.records import Request
-from flowbal.rollout.decoding import Decoding, draw
+from flowbal.rollout.decoding import Decoding
+from flowbal.rollout.draw import draw
 from flowbal.rollout.worker import Piece
 from flowbal.sync.transport import WeightTarget
 
@@ -40,7 +41,7 @@ class EmbeddedEngine(WeightTarget):
             add_adapter(model, recipe.model.lora)
         self.device = torch.device(device, 0) if device == "cuda" else torch.device(device)
         self.weights: dict[str, Tensor] = dict(model.to(self.device).requires_grad_(False).named_parameters())
-        self.decoding = Decoding(model, files.shape)
+        self.decoding, self.adapters = Decoding(model, files.shape), adapter_layers(model)
         self.stop_ids, self.max_rows = stop_ids, recipe.rollout.max_sequences
         self.max_cache_tokens = CPU_CACHE_BYTES // (files.shape.kv_values_per_token * model.dtype.itemsize)
         self.waiting: list[Row] = []
@@ -64,19 +65,35 @@ class EmbeddedEngine(WeightTarget):
         await asyncio.sleep(GATHER_SECONDS)
         try:
             while self.waiting or self.rows:
-                with torch.inference_mode():
-                    self._admit()
-                    self._advance()
+                # One pass has the adapter on or off, so the rows of the other kind wait.
+                reference = (self.rows or self.waiting)[0].request.reference
+                with torch.inference_mode(), switched_off(self.adapters if reference else ()):
+                    self._score(reference)
+                    self._admit(reference)
+                    if self.rows:
+                        self._advance()
                 await asyncio.sleep(0)  # lets requests and interruptions in between two tokens
         except Exception as error:
             for row in self.waiting + self.rows:
                 row.future.set_exception(error)
             self.waiting, self.rows = [], []
 
-    def _admit(self) -> None:
+    def _score(self, reference: bool) -> None:
+        given = [
+            (row, row.request.continuation)
+            for row in self.waiting
+            if row.request.continuation is not None and row.request.reference == reference
+        ]
+        scores = self.decoding.score([(row.request.prompt, tokens) for row, tokens in given])
+        for (row, tokens), logprobs in zip(given, scores, strict=True):
+            row.future.set_result(Piece(tokens.tolist(), logprobs.tolist()))
+        if given:
+            self.waiting = [row for row in self.waiting if not row.future.done()]
+
+    def _admit(self, reference: bool) -> None:
         before = len(self.rows)
         longest = max((_final_length(row) for row in self.rows), default=0) if self.waiting else 0
-        while self.waiting and len(self.rows) < self.max_rows:
+        while self.waiting and len(self.rows) < self.max_rows and self.waiting[0].request.reference == reference:
             longest = max(longest, _final_length(self.waiting[0]))
             if self.rows and longest * (len(self.rows) + 1) > self.max_cache_tokens:
                 break
@@ -88,12 +105,13 @@ class EmbeddedEngine(WeightTarget):
         rows = self.rows
         uniforms = torch.tensor([row.uniforms[len(row.tokens)] for row in rows], device=self.device)
         tokens, logprobs = draw(self.decoding.logits(), [row.request.sampling for row in rows], uniforms)
-        self.decoding.append(tokens)
+        self.decoding.newest = tokens.tolist()
         for i, token, logprob in reversed(list(zip(range(len(rows)), tokens.tolist(), logprobs.tolist(), strict=True))):
             row = rows[i]
             row.tokens.append(token)
             row.logprobs.append(logprob)
-            if token in self.stop_ids or len(row.tokens) == row.request.sampling.max_tokens:
+            sampling = row.request.sampling
+            if token in self.stop_ids or token in sampling.stop_ids or len(row.tokens) == sampling.max_tokens:
                 row.close()
                 rows[i] = rows[-1]
                 rows.pop()
@@ -124,7 +142,7 @@ class EmbeddedEngine(WeightTarget):
 
     def sync_load(self, tensors: list[tuple[str, Tensor]]) -> Iterable[str]:
         for name, tensor in tensors:
-            self.decoding.set_weight(self.weights[name], tensor)
+            self.decoding.linears.set_weight(self.weights[name], tensor)
         return [name for name, _ in tensors]
 
     def sync_end(self) -> Iterable[str]:

@@ -1,7 +1,8 @@
 """Takes each step's prompts through sampling and grading, and hands out the groups as they finish."""
 
 import asyncio
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Iterable, Sequence
+from typing import Any
 
 from flowbal.recipe.schema import Recipe
 from flowbal.records import Group, Request, Response, Sampling
@@ -19,7 +20,7 @@ class Rollouts:
         stream: PromptStream,
         samplers: SamplerPool,
         graders: GraderPool,
-        hindsight: HindsightPrompter | None,
+        hindsight: HindsightPrompter | None = None,
     ) -> None:
         self.recipe, self.stream, self.samplers = recipe, stream, samplers
         self.graders, self.hindsight = graders, hindsight
@@ -33,11 +34,14 @@ class Rollouts:
         """
         for ahead in range(step, min(step + self.recipe.rollout.max_staleness, self.recipe.steps) + 1):
             if ahead not in self.admitted:
-                groups = self.stream.groups(ahead)
-                sampled = self.samplers.sample([self._requests(group) for group in groups])
-                self.admitted[ahead] = [
-                    asyncio.ensure_future(self._grade(*pair)) for pair in zip(groups, sampled, strict=True)
-                ]
+                self.admitted[ahead] = list(map(asyncio.ensure_future, self._start(ahead, self.stream.groups(ahead))))
+
+    def learned(self, step: int) -> None:
+        del self.admitted[step]
+
+    def memory(self) -> dict[str, Any]:
+        """What a checkpoint has to keep beside the groups that are waiting."""
+        return {}
 
     def restore(self, groups: Sequence[Group]) -> None:
         """Groups that were sampled before a checkpoint, for steps after it."""
@@ -50,6 +54,9 @@ class Rollouts:
         """The groups of the admitted steps that are whole."""
         steps = [futures for step, futures in self.admitted.items() if step <= through_step]
         return [future.result() for futures in steps if all(map(_succeeded, futures)) for future in futures]
+
+    def _start(self, step: int, groups: list[Group]) -> Iterable[Awaitable[Group]]:
+        return map(self._grade, groups, self.samplers.sample([self._requests(group) for group in groups]))
 
     def _requests(self, group: Group) -> list[Request]:
         return [

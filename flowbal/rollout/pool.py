@@ -28,6 +28,7 @@ class SamplerPool:
         self.samplers: dict[int, Any] = {}  # those that are alive
         self.load: dict[Any, int] = {}  # responses in flight, by sampler
         self.fault: asyncio.Future[SamplerFault] = asyncio.get_running_loop().create_future()
+        self.alone = asyncio.Lock()  # for callers that take turns
         self._queue: list[_Job] = []
         self._tasks: set[asyncio.Task[None]] = set()
         self._numbers = itertools.count()

@@ -6,6 +6,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, get_args
 
@@ -81,32 +82,33 @@ class VllmEngine:
         return [asyncio.ensure_future(self._generate(request)) for request in requests]
 
     async def _generate(self, request: Request) -> Piece:
-        sampling = request.sampling
+        sampling, given = request.sampling, [] if request.continuation is None else request.continuation.tolist()
+        settings: dict[str, Any] = {"max_tokens": sampling.max_tokens, "logprobs": 0}
+        if given:  # the context's blocks come from the prefix cache, and only the continuation's rows get logits
+            settings = {"max_tokens": 1, "prompt_logprobs": 0, "prompt_logprob_start": len(request.prompt) - 1}
         parameters = SamplingParams(
-            max_tokens=sampling.max_tokens,
+            **settings,
             temperature=sampling.temperature,
             top_p=sampling.top_p,
             top_k=sampling.top_k,
             seed=request.seed,
-            stop_token_ids=self.stop_ids,
-            logprobs=0,
+            stop_token_ids=[*self.stop_ids, *sampling.stop_ids],
+            skip_reading_prefix_cache=False,
             flat_logprobs=True,
             detokenize=False,
             output_kind=RequestOutputKind.FINAL_ONLY,
         )
-        prompt, name = {"prompt_token_ids": request.prompt.tolist()}, str(next(self.numbers))
-        piece = Piece([], [])
+        prompt, name = {"prompt_token_ids": request.prompt.tolist() + given}, str(next(self.numbers))
+        piece, adapter = Piece([], []), None if request.reference else self.adapter
         if self.paused:
             return piece
-        try:
-            stream = self.engine.generate(
-                prompt, parameters, name, lora_request=self.adapter, priority=request.priority
-            )
+        with suppress(RetryableRequestError):  # it crossed paths with an interruption, and is sent again afterwards
+            stream = self.engine.generate(prompt, parameters, name, lora_request=adapter, priority=request.priority)
             async for result in stream:
-                output = result.outputs[0]
-                piece = Piece(list(output.token_ids), list(output.logprobs.logprobs) if output.token_ids else [])
-        except RetryableRequestError:
-            pass  # it crossed paths with an interruption, and is sent again afterwards
+                if (output := result.outputs[0]).token_ids and given:
+                    piece = Piece(given, list(result.prompt_logprobs.logprobs[-len(given) :]))
+                elif output.token_ids:
+                    piece = Piece(list(output.token_ids), list(output.logprobs.logprobs))
         return piece
 
     async def interrupt(self) -> None:

@@ -22,7 +22,10 @@ class Piece:
 
 
 class SamplingEngine(Protocol):
-    """Tokens in, tokens out. A piece ends with a stop token, at the length limit, or at an interruption."""
+    """Tokens in, tokens out. A piece ends with a stop token, at the length limit, or at an interruption.
+
+    A given continuation comes back whole or not at all.
+    """
 
     async def start(self) -> None: ...
     def generate(self, requests: list[Request]) -> list["asyncio.Future[Piece]"]: ...
@@ -69,7 +72,7 @@ class Sampler:
             for (i, request), piece in zip(list(remaining.items()), pieces, strict=True):
                 sampled[i].append((piece, version))
                 remaining[i] = rest = _rest(request, piece)
-                if rest.sampling.max_tokens == 0 or (piece.tokens and piece.tokens[-1] in self.prompter.stop_ids):
+                if rest.sampling.max_tokens == 0 or (piece.tokens and self._ends(request, piece.tokens[-1])):
                     del remaining[i]
         return [self._join(*pair) for pair in zip(requests, sampled, strict=True)]
 
@@ -94,15 +97,18 @@ class Sampler:
         self.version = version
         self.running.set()
 
+    def _ends(self, request: Request, token: int) -> bool:
+        return token in self.prompter.stop_ids or token in request.sampling.stop_ids
+
     def _join(self, request: Request, parts: list[tuple[Piece, int]]) -> Response:
         tokens = [token for piece, _ in parts for token in piece.tokens]
-        finished = tokens[-1] in self.prompter.stop_ids
+        spoken = tokens[:-1] if tokens[-1] in self.prompter.stop_ids else tokens
         return Response(
             tokens=np.array(tokens, np.int32),
             logprobs=np.concatenate([np.array(piece.logprobs, np.float32) for piece, _ in parts]),
             versions=np.concatenate([np.full(len(piece.tokens), version, np.int32) for piece, version in parts]),
-            finished=finished,
-            text=self.prompter.response_text(request.prompt, tokens[:-1] if finished else tokens),
+            finished=self._ends(request, tokens[-1]),
+            text=self.prompter.response_text(request.prompt, spoken),
         )
 
 

@@ -17,7 +17,7 @@ import numpy as np
 from flowbal.errors import InputError, RunError
 from flowbal.recipe.loader import RecipeLike, load_recipe
 from flowbal.recipe.schema import Recipe
-from flowbal.records import Group, Request, Response, Sampling
+from flowbal.records import Group, Request, Response, Sampling, Trajectory
 from flowbal.run.cluster import Connection, connect
 from flowbal.run.fleet import Fleet
 from flowbal.run.inputs import Inputs, pin_files, read_inputs
@@ -32,6 +32,8 @@ TOLERANCE = {"float32": 0.01, "bfloat16": 0.1}  # mean distance of log-probs; an
 def check(recipe: RecipeLike, *overrides: str) -> dict[str, str]:
     """Returns each stage's figure. A stage that fails raises `RunError`, and leaves the workers' logs."""
     settings = pin_files(load_recipe(recipe, overrides))
+    if not settings.steps:
+        raise InputError(f"method.name: {settings.method.name} trains nothing, so there is nothing to check")
     settings.rollout.prompts_per_step = max(settings.rollout.workers, settings.learner.workers)
     settings.learner.lr = max(settings.learner.lr, 1e-4 if settings.model.lora else 1e-5)
     settings.learner.warmup_steps, settings.learner.updates_per_step, settings.profile_step = 0, 1, None
@@ -148,6 +150,7 @@ class SelfTest:
         requests = [[Request(group.prompt, sampling, 4 * group.index + i) for i in range(4)] for group in groups]
         for group, responses in zip(groups, await self._generate(requests), strict=True):
             group.responses = [replace(r, reward=float(i % 2), context=0) for i, r in enumerate(responses)]
+            group.trajectories = [Trajectory([str(i)], bool(i % 2), i % 2, [(i, [])]) for i in range(len(responses))]
             group.hindsight_prompts = [np.tile(group.prompt, 2)[-limits.hindsight_tokens :]]
         return groups
 

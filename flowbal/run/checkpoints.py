@@ -13,7 +13,7 @@ import numpy as np
 from flowbal.errors import InputError
 from flowbal.recipe.loader import dump_recipe, load_recipe
 from flowbal.recipe.schema import Recipe
-from flowbal.records import Group, Problem, Response
+from flowbal.records import Group, Problem, Response, Trajectory
 from flowbal.storage import remove_folder, whole_folder
 
 FORMAT = 1
@@ -58,6 +58,10 @@ class Checkpoint:
     def waiting_groups(self) -> list[Group]:
         return [_group(row) for row in json.loads((self.path / "waiting.json").read_bytes())]
 
+    def memory(self) -> dict[str, Any]:
+        """A step-wise run's replay buffers and reference scores."""
+        return json.loads(path.read_bytes()) if (path := self.path / "memory.json").is_file() else {}
+
 
 class Checkpoints:
     def __init__(self, path: Path) -> None:
@@ -68,7 +72,7 @@ class Checkpoints:
 
     @contextmanager
     def saving(
-        self, step: int, recipe: Recipe, fingerprints: dict[str, str], waiting: Sequence[Group]
+        self, step: int, recipe: Recipe, fingerprints: dict[str, str], waiting: Sequence[Group], memory: dict[str, Any]
     ) -> Iterator[Path]:
         """Yields the folder into which the learners write their tensors."""
         for remains in self.path.glob(".step-*"):
@@ -77,6 +81,8 @@ class Checkpoints:
             yield draft
             (draft / "recipe.yaml").write_text(dump_recipe(recipe), encoding="utf-8")
             (draft / "waiting.json").write_text(json.dumps(list(map(asdict, waiting)), default=np.ndarray.tolist))
+            if memory:
+                (draft / "memory.json").write_text(json.dumps(memory))
             files = {file.name: file.stat().st_size for file in sorted(draft.iterdir())}
             state = {"format": FORMAT, "step": step, "fingerprints": fingerprints, "files": files}
             (draft / "state.json").write_text(json.dumps(state, indent=1))
@@ -88,14 +94,14 @@ class Checkpoints:
 
 
 def _group(row: dict[str, Any]) -> Group:
-    for response in row["responses"]:
-        for name, dtype in (("tokens", np.int32), ("logprobs", np.float32), ("versions", np.int32)):
-            response[name] = np.array(response[name], dtype)
-    return Group(
-        index=row["index"],
-        problem=Problem(**row["problem"]),
-        prompt=np.array(row["prompt"], np.int32),
-        responses=[Response(**response) for response in row["responses"]],
-        hindsight_prompts=[np.array(prompt, np.int32) for prompt in row["hindsight_prompts"]],
-        context_source=row["context_source"],
-    )
+    def arrays(fields: dict[str, Any]) -> dict[str, Any]:
+        kinds = {"tokens": np.int32, "logprobs": np.float32, "versions": np.int32, "prompt": np.int32}
+        return fields | {name: np.array(fields[name], kinds[name]) for name in kinds if fields.get(name) is not None}
+
+    parts: dict[str, Any] = {
+        "problem": Problem(**row["problem"]),
+        "responses": [Response(**arrays(response)) for response in row["responses"]],
+        "hindsight_prompts": [np.array(prompt, np.int32) for prompt in row["hindsight_prompts"]],
+        "trajectories": [Trajectory(**trajectory) for trajectory in row.get("trajectories", [])],
+    }
+    return Group(**arrays(row) | parts)

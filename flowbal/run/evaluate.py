@@ -14,7 +14,7 @@ from flowbal.recipe.loader import load_recipe
 from flowbal.recipe.schema import Recipe
 from flowbal.records import Limits
 from flowbal.run.folder import holds_files, locked
-from flowbal.run.inputs import longest_sequence, make_eval_set, read_eval_sets
+from flowbal.run.inputs import first_prompts, make_eval_set, read_eval_sets
 from flowbal.run.target import Target, find_target
 from flowbal.run.watch import Watch
 from flowbal.storage import write_whole
@@ -83,9 +83,9 @@ def _prepare(
     if benchmark := find_benchmark(problems.name):
         protocol = [*PAPER_PROTOCOL, f"eval.responses_per_prompt={benchmark.samples}"]
         recipe, tokens = load_recipe(recipe, [*protocol, *overrides]), PAPER_RESPONSE_TOKENS
-    room = files.shape.positions - max(map(len, prompter.prompts(problems.problems)))
+    room = files.shape.positions - max(map(len, first_prompts(problems, recipe, prompter)))
     attempts = samples or recipe.eval.responses_per_prompt
-    return make_eval_set(problems, prompter, files, recipe.eval, attempts, max(1, min(tokens, room)))
+    return make_eval_set(problems, prompter, files, recipe, attempts, max(1, min(tokens, room)))
 
 
 def _keep_settings(path: Path, recipe: Recipe, evals: list[EvalSet], weights: str) -> None:
@@ -99,7 +99,10 @@ def _keep_settings(path: Path, recipe: Recipe, evals: list[EvalSet], weights: st
             "weights": weights,
             "problems": fingerprint(own.problems),
         }
-        changed = [key for key, value in kept.get(own.name, {}).items() if settings[key] != value]
+        del settings["stop_ids"]
+        if own.walking:
+            settings |= {"method": recipe.method.model_dump(), "task": recipe.task.model_dump()}
+        changed = [key for key, value in settings.items() if kept.get(own.name, settings).get(key) != value]
         if changed and own.path(path.parent).exists():
             raise InputError(
                 f"{own.path(path.parent)} was sampled with other {', '.join(changed)}; choose another --output"
@@ -124,7 +127,7 @@ def _sample(
 
     async def attempt() -> None:
         await graders.ready()
-        limits = Limits(0, 0, 0, sampler_tokens=max(map(longest_sequence, evals)))
+        limits = Limits(0, 0, 0, sampler_tokens=max(own.longest for own in evals))
         fleet = Fleet(recipe, files, limits, connection, watch, learners=0)
         fleet.adapter = adapter
         async with fleet.started(folder / "logs"):

@@ -67,7 +67,7 @@ class RunFolder:
         if earlier is None and holds_files(self.path):
             raise InputError(f"output_dir: {self.path} holds files and is not a run's folder; choose another")
         newest = self.checkpoints.newest()
-        if earlier is not None and (newest or any(row["step"] for row in self.metrics())):
+        if earlier is not None and (newest or any(row["step"] or not earlier.steps for row in self.metrics())):
             if changes := harmful_changes(earlier, recipe):
                 raise InputError(
                     f"output_dir: {self.path} holds a run with other settings: {'; '.join(changes)}. "
@@ -116,17 +116,10 @@ class RunFolder:
 
     def write_samples(self, step: int, groups: Sequence[Group]) -> list[dict[str, Any]]:
         rows = [
-            {
-                "problem_id": group.problem.id,
-                "problem": group.problem.problem,
-                "answer": group.problem.answer,
-                "response": response.text,
-                "reward": response.reward,
-                "tokens": len(response.tokens),
-                "finished": response.finished,
-            }
+            {"problem_id": group.problem.id, "problem": group.problem.problem, "answer": group.problem.answer}
+            | dict(zip(("response", "reward", "tokens", "finished"), sample, strict=True))
             for group in groups[:SAMPLED_GROUPS]
-            for response in group.responses
+            for sample in _samples(group)
         ]
         (self.path / "samples").mkdir(exist_ok=True)
         (self.path / "samples" / f"{step_name(step)}.jsonl").write_text("".join(map(_line, rows)))
@@ -134,6 +127,14 @@ class RunFolder:
 
     def _rewrite(self, rows: list[dict[str, Any]]) -> None:
         write_whole(self.metrics_path, "".join(map(_line, rows)))
+
+
+def _samples(group: Group) -> Iterator[tuple[str, float, int, bool]]:
+    for own in group.trajectories:
+        tokens = sum(len(group.responses[taken].tokens) for taken, _ in own.choices)
+        yield "\n".join(own.actions), float(own.solved), tokens, True
+    for response in [] if group.trajectories else group.responses:
+        yield response.text, response.reward, len(response.tokens), response.finished
 
 
 def _line(row: dict[str, Any]) -> str:

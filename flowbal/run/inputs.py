@@ -3,18 +3,26 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from flowbal.errors import InputError
 from flowbal.evaluation.runner import EvalSet
+from flowbal.evaluation.walks import Walking
 from flowbal.model.files import ModelFiles, check_model_name, find_model
 from flowbal.recipe.data import Source
-from flowbal.recipe.schema import Eval, Recipe
+from flowbal.recipe.schema import Recipe
+from flowbal.recipe.steps import StepwiseOptions
 from flowbal.records import Limits, Sampling
+from flowbal.rollout.steps.walker import Walker
 from flowbal.storage import user_path
-from flowbal.tasks.data import ProblemSet, check_source, load_problems, without_overlap
+from flowbal.tasks.data import ProblemSet, check_source, is_named, load_problems, without_overlap
 from flowbal.tasks.grading.rewards import check_reward
 from flowbal.tasks.prompts import Prompter
+from flowbal.tasks.steps import Environment
 from flowbal.tasks.stream import PromptStream
+
+if TYPE_CHECKING:
+    from flowbal.records import Tokens
 
 log = logging.getLogger(__name__)
 
@@ -42,8 +50,11 @@ def pin_files(recipe: Recipe) -> Recipe:
     sources = {"data.train": [recipe.data.train], "eval.data": recipe.eval.data}
     for key, source in ((key, source) for key, listed in sources.items() for source in listed):
         check_source(source, key)
-        if user_path(source.source).is_file():
+        file, colon, name = source.source.partition(".py:")
+        if user_path(file).exists() and not is_named(source.source):
             source.source = absolute(source.source)
+        elif colon:
+            source.source = f"{absolute(file + '.py')}:{name}"
     check_reward(recipe.reward)
     for section, key in ((recipe, "reward"), (recipe.method, "name")):
         file, _, name = getattr(section, key).rpartition(":")
@@ -55,39 +66,57 @@ def pin_files(recipe: Recipe) -> Recipe:
 
 
 def read_inputs(recipe: Recipe) -> Inputs:
-    rollout = recipe.rollout
+    rollout, tokens = recipe.rollout, recipe.response_tokens
+    if not recipe.steps and not (recipe.eval.every and recipe.eval.data):
+        raise InputError(f"eval: method {recipe.method.name} trains nothing, so it needs eval.data and eval.every")
     held_out = read_eval_sets(recipe.eval.data, recipe.reward)  # even with evaluation off, they are not trained on
-    training = without_overlap(load_problems(recipe.data.train, need_answer=":" not in recipe.reward), held_out)
-    log.info("train %s", training.summary())
+    training = load_problems(recipe.data.train, "train", need_answer=":" not in recipe.reward)
+    if recipe.steps:
+        training = without_overlap(training, held_out)
+        log.info("train %s", training.summary())
     files = find_model(recipe.model.name)
     prompter = Prompter(files, recipe.model.thinking)
 
-    prompts = prompter.prompts(training.problems)
+    prompts = first_prompts(training, recipe, prompter)
     fitting = [i for i, prompt in enumerate(prompts) if len(prompt) <= rollout.max_prompt_tokens]
     if not fitting:
         raise InputError(f"rollout.max_prompt_tokens: no training prompt fits in {rollout.max_prompt_tokens} tokens")
     if len(fitting) < len(prompts):
         log.info("dropped %d prompts of more than %d tokens", len(prompts) - len(fitting), rollout.max_prompt_tokens)
     problems, prompts = [training.problems[i] for i in fitting], [prompts[i] for i in fitting]
-    longest = max(map(len, prompts))
-    _check_fits(files, longest, rollout.max_response_tokens, "rollout.max_response_tokens")
+    longest = _longest_prompt(prompts, recipe, files)
+    _check_fits(files, longest, tokens, "rollout.max_response_tokens")
 
-    evals = [
-        make_eval_set(
-            found, prompter, files, recipe.eval, recipe.eval.responses_per_prompt, rollout.max_response_tokens
-        )
-        for found in held_out
-        if recipe.eval.every
-    ]
+    attempts = recipe.eval.responses_per_prompt
+    evals = [make_eval_set(own, prompter, files, recipe, attempts, tokens) for own in held_out if recipe.eval.every]
     limits = Limits(
         prompt_tokens=longest,
-        hindsight_tokens=min(recipe.hindsight.max_prompt_tokens, files.shape.positions - rollout.max_response_tokens),
-        response_tokens=rollout.max_response_tokens,
-        sampler_tokens=max([longest + rollout.max_response_tokens, *map(longest_sequence, evals)]),
+        hindsight_tokens=min(recipe.hindsight.max_prompt_tokens, files.shape.positions - tokens),
+        response_tokens=tokens,
+        sampler_tokens=max([longest + tokens, *(own.longest for own in evals)]),
     )
     return Inputs(
         files, prompter, PromptStream(problems, prompts, recipe.seed, rollout.prompts_per_step), evals, limits
     )
+
+
+def first_prompts(found: ProblemSet, recipe: Recipe, prompter: Prompter) -> list["Tokens"]:
+    """Each problem's prompt; for a step-wise method, that of its first step."""
+    if not isinstance(recipe.method, StepwiseOptions):
+        return prompter.prompts(found.problems)
+    if not found.problems[0].environment:
+        raise InputError(f"method.name: {recipe.method.name} needs a step-wise task, which {found.name} is not")
+    walkers = [Walker(problem, recipe) for problem in found.problems]
+    task, kind = walkers[0].task, type(walkers[0].environment)
+    if task.transitions == "predicted" and kind.imagine is Environment.imagine:
+        raise InputError(f"task.transitions: the states of {kind.__name__} cannot be predicted")
+    asks_reference = task.transitions == "predicted" or (task.reference_weight and recipe.method.name == "for")
+    if recipe.steps and asks_reference and not recipe.model.lora:
+        raise InputError(
+            "model.lora: required, since samplers get the untrained model by switching the adapter off; "
+            "or else set task.reference_weight=0 and task.transitions=exact"
+        )
+    return [prompter.plain(walker.prompts.action(walker.start)) for walker in walkers]
 
 
 def read_eval_sets(sources: Sequence[Source], reward: str) -> list[ProblemSet]:
@@ -101,16 +130,24 @@ def read_eval_sets(sources: Sequence[Source], reward: str) -> list[ProblemSet]:
 
 
 def make_eval_set(
-    found: ProblemSet, prompter: Prompter, files: ModelFiles, settings: Eval, attempts: int, default_tokens: int
+    found: ProblemSet, prompter: Prompter, files: ModelFiles, recipe: Recipe, attempts: int, default_tokens: int
 ) -> EvalSet:
-    prompts, tokens = prompter.prompts(found.problems), settings.max_response_tokens or default_tokens
-    _check_fits(files, max(map(len, prompts)), tokens, "eval.max_response_tokens")
+    prompts, settings = first_prompts(found, recipe, prompter), recipe.eval
+    stepwise, longest = isinstance(recipe.method, StepwiseOptions), _longest_prompt(prompts, recipe, files)
+    tokens = recipe.response_tokens if stepwise else settings.max_response_tokens or default_tokens
+    _check_fits(files, longest, tokens, "eval.max_response_tokens")
     sampling = Sampling(tokens, settings.temperature, settings.top_p, settings.top_k)
-    return EvalSet(found.name, found.problems, prompts, attempts, sampling)
+    walking = Walking(recipe, prompter, longest + tokens) if stepwise else None
+    return EvalSet(found.name, found.problems, prompts, attempts, sampling, longest + tokens, walking)
 
 
-def longest_sequence(evaluation: EvalSet) -> int:
-    return max(map(len, evaluation.prompts)) + evaluation.sampling.max_tokens
+def _longest_prompt(prompts: list["Tokens"], recipe: Recipe, files: ModelFiles) -> int:
+    if not isinstance(recipe.method, StepwiseOptions):
+        return max(map(len, prompts))
+    # Later steps' prompts are not known yet, so there is room for all that the recipe allows.
+    return max(
+        min(recipe.rollout.max_prompt_tokens, files.shape.positions - recipe.response_tokens), *map(len, prompts)
+    )
 
 
 def _check_fits(files: ModelFiles, prompt_tokens: int, response_tokens: int, key: str) -> None:

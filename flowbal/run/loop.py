@@ -65,7 +65,7 @@ class Loop:
         with timed("learn"):
             learned = await fleet.on_learners("finish")
         self.trained = step
-        del self.rollouts.admitted[step]
+        self.rollouts.learned(step)
         try:
             with timed("sync"):
                 await fleet.publish(step)
@@ -108,8 +108,8 @@ class Loop:
             return
         # Stale groups come from weights that no checkpoint has, so a run that must repeat takes them along.
         ahead = self.recipe.rollout.max_staleness if self.recipe.deterministic else 0
-        waiting = self.rollouts.waiting(self.trained + ahead)
-        with self.folder.checkpoints.saving(self.trained, self.fleet.recipe, self.fingerprints, waiting) as draft:
+        kept = self.rollouts.waiting(self.trained + ahead), self.rollouts.memory()
+        with self.folder.checkpoints.saving(self.trained, self.fleet.recipe, self.fingerprints, *kept) as draft:
             await self.fleet.on_learners("save", draft)
         self.saved = self.trained
 

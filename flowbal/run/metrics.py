@@ -37,14 +37,23 @@ class Stopwatch:
 def rollout_metrics(step: int, groups: Sequence[Group]) -> dict[str, float]:
     responses = [response for group in groups for response in group.responses]
     tokens = sum(len(response.tokens) for response in responses)
+    sampled = {
+        "response/tokens": tokens,
+        "response/max_staleness": step - 1 - min(int(response.versions[0]) for response in responses),
+    }
+    if trajectories := [trajectory for group in groups for trajectory in group.trajectories]:
+        return sampled | {
+            "reward/mean": fmean(trajectory.solved for trajectory in trajectories),
+            "reward/log_mean": fmean(trajectory.log_reward for trajectory in trajectories),
+            "trajectory/count": len(trajectories),
+            "trajectory/replayed_share": fmean(group.replayed for group in groups),
+        }
     sources = Counter(group.context_source for group in groups if group.context_source)
-    return {
+    return sampled | {
         "reward/mean": fmean(response.reward for response in responses),
         "reward/mixed_share": fmean(len({response.reward for response in group.responses}) > 1 for group in groups),
-        "response/tokens": tokens,
         "response/mean_tokens": tokens / len(responses),
         "response/truncated_share": fmean(not response.finished for response in responses),
-        "response/max_staleness": step - 1 - min(int(response.versions[0]) for response in responses),
         # Minus the log-prob of a sampled token is an unbiased estimate, and covers responses that no pass sees.
         "policy/entropy": -sum(float(response.logprobs.sum()) for response in responses) / tokens,
         **{f"hindsight/{source}_share": count / len(groups) for source, count in sources.items()},
@@ -58,4 +67,5 @@ def eval_metrics(summaries: dict[str, Summary]) -> dict[str, float]:
         metrics[f"eval/{name}/mean_tokens"] = summary.mean_tokens
         metrics[f"eval/{name}/truncated_share"] = summary.truncated_share
         metrics |= {f"eval/{name}/pass@{k}": spread.mean for k, spread in summary.pass_at.items() if k > 1}
+        metrics |= {f"eval/{name}/{figure}": value for figure, value in summary.steps.items()}
     return metrics

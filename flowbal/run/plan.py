@@ -9,6 +9,7 @@ from flowbal.errors import InputError
 from flowbal.model.files import Shape, find_model
 from flowbal.recipe.loader import RecipeLike, dump_recipe, load_recipe
 from flowbal.recipe.schema import Recipe
+from flowbal.recipe.steps import StepwiseOptions
 from flowbal.records import Limits
 from flowbal.run.estimate import BANDWIDTH_SHARE, FLOP_SHARE, MIXED_SHARE, PROMPT_TOKENS, Estimate
 from flowbal.run.hardware import GPUS, Hardware, find_hardware
@@ -20,6 +21,8 @@ SHAPES = {
     "Qwen/Qwen3-1.7B": Shape(28, 2048, 6144, 16, 8, 128, 151936, True, 40960),
     "Qwen/Qwen3-4B": Shape(36, 2560, 9728, 32, 8, 128, 151936, True, 40960),
     "Qwen/Qwen3-8B": Shape(36, 4096, 12288, 32, 8, 128, 151936, False, 40960),
+    "meta-llama/Meta-Llama-3-8B": Shape(32, 4096, 14336, 32, 8, 128, 128256, False, 8192),
+    "meta-llama/Llama-2-13b-chat-hf": Shape(40, 5120, 13824, 40, 40, 128, 32000, False, 4096),
     "HuggingFaceTB/SmolLM2-135M-Instruct": Shape(30, 576, 1536, 9, 3, 64, 49152, True, 8192),
 }
 DOUBT = 1.25  # a run is refused only if GPUs this much larger would not hold it either
@@ -55,7 +58,7 @@ def check_fit(recipe: Recipe, shape: Shape, limits: Limits, layout: Layout, gpu_
 
 def _widest_limits(recipe: Recipe, shape: Shape) -> Limits:
     """The data is not read, so prompts are taken to be as long as the recipe and the model allow."""
-    prompt, response = recipe.rollout.max_prompt_tokens, recipe.rollout.max_response_tokens
+    prompt, response = recipe.rollout.max_prompt_tokens, recipe.response_tokens
     evaluated = (recipe.eval.max_response_tokens or 0) if recipe.eval.every and recipe.eval.data else 0
     for key, tokens in (("rollout", response), ("eval", evaluated)):
         if tokens >= shape.positions:
@@ -71,7 +74,8 @@ class Plan:
     def __str__(self) -> str:
         sections = {"Recipe": dump_recipe(self.estimate.recipe).splitlines(), "Placement": self._placement()}
         sections |= {"Batch": self._batch(), "Memory": self._memory()}
-        if not self.estimate.problems:
+        # A step-wise method's time depends on how its environment branches.
+        if not self.estimate.problems and not isinstance(self.estimate.recipe.method, StepwiseOptions):
             sections["Step time (an estimate)"] = self._time()
         return "\n\n".join("\n  ".join([title, *lines]) for title, lines in sections.items())
 
@@ -120,7 +124,7 @@ class Plan:
         old = self.estimate
         with suppress(InputError):
             recipe = load_recipe(old.recipe, overrides)
-            same = recipe.rollout.max_response_tokens == old.limits.response_tokens
+            same = recipe.response_tokens == old.limits.response_tokens
             new = Estimate(recipe, old.shape, old.limits if same else _widest_limits(recipe, old.shape), old.hardware)
             return None if new.problems else new
         return None

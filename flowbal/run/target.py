@@ -55,6 +55,8 @@ def find_target(name: str) -> Target:
         exported = model if exported_step(model) == checkpoint.step else None
         return Target(checkpoint.recipe(), run / "benchmarks" / step_name(checkpoint.step), checkpoint, exported)
     if recipe := RunFolder(path).recipe():  # its checkpoints may have been cleared away
+        if not recipe.steps:
+            return Target(recipe, path / "benchmarks" / step_name(0))
         model = RunFolder(path).model
         if (step := exported_step(model)) is None:
             raise InputError(f"{name} has neither a checkpoint nor a trained model yet")

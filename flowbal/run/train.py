@@ -2,10 +2,12 @@
 
 import logging
 from pathlib import Path
+from typing import Any
 
 from flowbal.errors import RunError
 from flowbal.recipe.loader import RecipeLike, load_recipe
 from flowbal.recipe.schema import Recipe
+from flowbal.recipe.steps import StepwiseOptions
 from flowbal.run.export import exported_step, write_model
 from flowbal.run.folder import RunFolder, locked
 from flowbal.run.inputs import pin_files, read_inputs
@@ -26,8 +28,9 @@ def train(recipe: RecipeLike, *overrides: str) -> Path:
         try:
             if not _is_trained(settings, folder):
                 _train(settings, folder)
-            checkpoint = folder.checkpoints.newest()
-            assert checkpoint is not None
+            if (checkpoint := folder.checkpoints.newest()) is None:
+                log.info("%s trains nothing; its results are in %s", settings.method.name, folder.eval_folder(0))
+                return folder.path
             if exported_step(folder.model) != checkpoint.step:
                 write_model(checkpoint, folder.model, merge=False, base=settings.model.name)
         except OSError as error:
@@ -38,7 +41,7 @@ def train(recipe: RecipeLike, *overrides: str) -> Path:
 
 def _is_trained(recipe: Recipe, folder: RunFolder) -> bool:
     checkpoint, earlier = folder.checkpoints.newest(), folder.recipe()
-    if checkpoint is None or earlier is None or checkpoint.step < recipe.steps:
+    if earlier is None or (checkpoint.step if checkpoint else 0) < recipe.steps:
         return False
     # Under another name, the model and the problems have yet to show that they are the same.
     if (earlier.model.name, earlier.data.train.source) != (recipe.model.name, recipe.data.train.source):
@@ -59,29 +62,34 @@ def _train(recipe: Recipe, folder: RunFolder) -> None:
 
         # Ray takes a second to import, which a bad recipe should not have to wait for.
         from flowbal.rollout.groups import Rollouts
+        from flowbal.rollout.steps.groups import StepRollouts
         from flowbal.run.cluster import connect
         from flowbal.run.dashboard import Dashboard
         from flowbal.run.fleet import Fleet
         from flowbal.run.loop import Loop
         from flowbal.tasks.hindsight import HindsightPrompter
 
+        def make_rollouts(fleet: Fleet, memory: dict[str, Any]) -> Rollouts:
+            common, limits = (recipe, inputs.stream, fleet.pool, graders), inputs.limits
+            if isinstance(recipe.method, StepwiseOptions):
+                return StepRollouts(*common, prompter=inputs.prompter, max_tokens=limits.sampler_tokens, memory=memory)
+            teacher = inputs.prompter, recipe.hindsight, limits.hindsight_tokens, fleet.traits["own_context"]
+            return Rollouts(*common, HindsightPrompter(*teacher) if fleet.traits["uses_hindsight"] else None)
+
         async def attempt() -> None:
             await graders.ready()
             checkpoint = folder.checkpoints.newest()
             step = checkpoint.step if checkpoint else 0
             folder.rewind(step if checkpoint else None)
-            fleet = Fleet(recipe, inputs.files, inputs.limits, connection, watch, recipe.learner.workers)
-            check_fit(fleet.recipe, inputs.files.shape, inputs.limits, fleet.layout, connection.gpu_bytes)
+            fleet = Fleet(recipe, inputs.files, inputs.limits, connection, watch, learners)
+            if learners:
+                check_fit(fleet.recipe, inputs.files.shape, inputs.limits, fleet.layout, connection.gpu_bytes)
             log.info("%s at step %d: %s", "resuming" if checkpoint else "starting", step, fleet.describe())
             async with fleet.started(folder.path / "logs", step, checkpoint.path if checkpoint else None):
-                limit, own_context = inputs.limits.hindsight_tokens, fleet.traits["own_context"]
-                hindsight = HindsightPrompter(inputs.prompter, recipe.hindsight, limit, own_context)
-                rollouts = Rollouts(
-                    recipe, inputs.stream, fleet.pool, graders, hindsight if fleet.traits["uses_hindsight"] else None
-                )
+                rollouts = make_rollouts(fleet, checkpoint.memory() if checkpoint else {})
                 rollouts.restore(checkpoint.waiting_groups() if checkpoint else [])
                 await Loop(recipe, inputs, fleet, rollouts, folder, dashboard, fingerprints, step, step).run()
 
-        watch = Watch(recipe.cluster.max_restarts)
+        watch, learners = Watch(recipe.cluster.max_restarts), recipe.learner.workers if recipe.steps else 0
         with connect(recipe) as connection, Dashboard(recipe) as dashboard:
             watch.supervise(attempt)

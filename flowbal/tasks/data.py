@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from flowbal.errors import InputError
 from flowbal.recipe.data import Source
@@ -20,6 +20,9 @@ from flowbal.tasks.benchmarks import BENCHMARKS, find_benchmark
 from flowbal.tasks.cells import Row, printable
 from flowbal.tasks.columns import Column, cell_at, find_columns
 from flowbal.tasks.rows import UnusableRow, read_problem
+from flowbal.tasks.steps import BUILT_IN
+from flowbal.tasks.steps.files import STEP_COLUMNS, Entry, recognise
+from flowbal.tasks.steps.problems import choose_split, generate_entries, make_problems
 from flowbal.tasks.sums import sum_rows
 from flowbal.tasks.tables import file_format, is_hub_id, read_table
 
@@ -52,7 +55,8 @@ class ProblemSet:
         parts = [f"{self.name}: {len(self.problems):,} problems from {self.rows:,} rows"]
         parts += [f"{count:,} {what}" for what, count in counts.items() if count]
         columns = ", ".join(f"{field}={printable(column)}" for field, column in self.columns.items())
-        return ", ".join(parts) + f"; columns: {columns}"
+        environment = self.problems[0].environment if self.problems else ""
+        return ", ".join(parts) + (f"; rules: {printable(environment)}" if environment else f"; columns: {columns}")
 
 
 def check_source(source: Source | str | Path, key: str) -> None:
@@ -64,8 +68,16 @@ def check_source(source: Source | str | Path, key: str) -> None:
         raise InputError(f"{key}: {printable(where)}: {error}") from None
 
 
-def load_problems(source: Source | str | Path, role: Role = "train", *, need_answer: bool = True) -> ProblemSet:
-    """Reads a file, a hub id, a named benchmark or a built-in task. `role` picks the default split."""
+def is_named(where: str) -> bool:
+    """Such a source is never a file, even if there is one of that name."""
+    return bool(where.lower() == "sums" or _environment(where) or find_benchmark(where))
+
+
+def load_problems(source: Source | str | Path, role: Role | None = None, *, need_answer: bool = True) -> ProblemSet:
+    """Reads a file, a hub id, a named benchmark or a built-in task. `role` picks the default split.
+
+    Without one, that is the training split; but a step-wise file, whose splits are only a convention, is read whole.
+    """
     source = _as_source(source)
     try:
         _check_exists(source.source)
@@ -97,20 +109,31 @@ def _as_source(source: Source | str | Path) -> Source:
 
 
 def _check_exists(where: str) -> None:
-    if where.lower() == "sums" or find_benchmark(where) or is_hub_id(where):
+    if is_named(where) or is_hub_id(where):
         return
     if re.fullmatch(r"[\w-]{1,64}", where) and not Path(where).exists():
-        names = ["sums", *BENCHMARKS]
+        names = ["sums", *BUILT_IN, *BENCHMARKS]
         near = difflib.get_close_matches(where.lower(), names, n=1)
         hint = f"did you mean {near[0]}?" if near else f"use a file, a hub id (owner/name) or one of {', '.join(names)}"
         raise InputError(f"no such file or data set; {hint}")
     file_format(where)
 
 
-def _load(source: Source, role: Role, need_answer: bool) -> ProblemSet:
+def _environment(where: str) -> str | None:
+    """If the source names one, whose problems are then generated."""
+    return where.lower() if where.lower() in BUILT_IN else where if ".py:" in where else None
+
+
+def _load(source: Source, role: Role | None, need_answer: bool) -> ProblemSet:
+    if environment := _environment(source.source):
+        return _load_steps(source, role, environment, generate_entries(environment, source.subset))
     named = source.columns.model_dump(exclude_none=True)
-    rows, instruction = _open(source, role, list(named.values()))
+    rows, instruction = _open(source, role or "train", [*named.values(), *STEP_COLUMNS], stepwise=not named)
     sample = list(islice(rows, SAMPLE_ROWS))
+    if sample and not named and (found := recognise(sample[0])):
+        if source.subset and found[0] != "game24" and not is_hub_id(source.source):
+            raise InputError("this file has no subsets")
+        return _load_steps(source, role, found[0], list(found[1]([*sample, *rows], source)))
     columns = find_columns(sample, named, need_answer)
     if source.instruction is not None:
         instruction = source.instruction
@@ -133,7 +156,17 @@ def _load(source: Source, role: Role, need_answer: bool) -> ProblemSet:
     return loaded
 
 
-def _open(source: Source, role: Role, names: list[str]) -> tuple[Iterator[Row], str]:
+def _load_steps(source: Source, role: Role | None, environment: str, entries: list[Entry]) -> ProblemSet:
+    chosen = choose_split(entries, source.split, {"train": ["train"], "eval": ["test", "ood"]}.get(role or "", []))
+    problems, unusable = make_problems(environment, chosen[: source.max_problems], source.instruction)
+    left = len(chosen) - len(problems) - unusable.total()
+    loaded = ProblemSet(_name(source), problems, len(chosen), unusable=dict(unusable), beyond_limit=left)
+    if not problems:
+        raise InputError(f"no usable rows ({loaded.summary()})")
+    return loaded
+
+
+def _open(source: Source, role: Role, names: list[str], stepwise: bool) -> tuple[Iterator[Row], str]:
     """The rows, and the instruction that suits them."""
     where, subset, splits = source.source, source.subset, DEFAULT_SPLITS[role]
     if where.lower() == "sums":
@@ -143,7 +176,8 @@ def _open(source: Source, role: Role, names: list[str]) -> tuple[Iterator[Row], 
     if benchmark := find_benchmark(where):
         where, subset = benchmark.hub_id, subset or benchmark.subset
         splits = (benchmark.split,) if role == "eval" else splits
-    return read_table(where, split=source.split, subset=subset, default_splits=splits, names=names), DEFAULT_INSTRUCTION
+    options: dict[str, Any] = {"default_splits": splits, "names": names, "has_parts": recognise if stepwise else None}
+    return read_table(where, split=source.split, subset=subset, **options), DEFAULT_INSTRUCTION
 
 
 def _read(
@@ -208,7 +242,7 @@ def _name(source: Source) -> str:
         return name.lower()
     if not source.name:
         path = user_path(name).absolute()
-        stem = path.name if is_hub_id(name) else Path(path.name.removesuffix(".gz")).stem
+        stem = path.name if is_hub_id(name) else Path(path.name.rpartition(".py:")[2].removesuffix(".gz")).stem
         generic = stem.lower() in chain(*DEFAULT_SPLITS.values())
         name = "-".join(filter(None, [path.parent.name if generic else None, stem, source.subset, source.split]))
     return re.sub(r"[^\w.-]+", "_", name)[:60].strip("._-") or "data"

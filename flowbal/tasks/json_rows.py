@@ -21,11 +21,17 @@ def json_rows(file: IO[bytes], choose_split: Callable[[list[str]], str]) -> Iter
     head = list(islice(values, 2))
     if len(head) == 1 and isinstance(head[0], dict):
         head = [_rows_of_object(head[0], choose_split)]
-    rows = (row for value in chain(head, values) for row in (value if isinstance(value, list) else [value]))
+    rows = (_named(row) for value in chain(head, values) for row in (value if isinstance(value, list) else [value]))
     for number, row in enumerate(rows, 1):
         if not isinstance(row, dict):
             raise InputError(f"row {number} is not a JSON object with named columns")
         yield row
+
+
+def _named(row: Any) -> Any:
+    """BlocksWorld's lists of problems have no column names."""
+    is_listed = isinstance(row, list) and row and str(row[0]).lower().endswith(".pddl")
+    return dict(zip(("path", "plan", "length"), row, strict=False)) if is_listed else row
 
 
 def _values(text: IO[str]) -> Iterator[Any]:

@@ -33,9 +33,9 @@ class Prompter:
             self.tokenizer = AutoTokenizer.from_pretrained(files.folder, trust_remote_code=False)
         except (OSError, ValueError) as error:
             raise InputError(f"model.name: cannot load the tokenizer of {files.name}: {error}") from None
-        if not self.tokenizer.chat_template:
-            raise InputError(f"model.name: {files.name} has no chat template")
-        self.thinking = thinking
+        self.name, self.thinking, self.core = files.name, thinking, self.tokenizer.backend_tokenizer
+        self.core.no_truncation()
+        self.core.no_padding()
         self.stop_ids = frozenset({*files.stop_ids, self.tokenizer.eos_token_id} - {None})
         self.control_ids = {
             number: token.content
@@ -45,6 +45,8 @@ class Prompter:
 
     def render(self, problem: Problem, question: str | None = None) -> str:
         """The chat up to where the response begins. `question` stands in for the problem's own."""
+        if not self.tokenizer.chat_template:
+            raise InputError(f"model.name: {self.name} has no chat template, which only step-wise methods do without")
         turn = "\n".join(filter(None, [problem.problem if question is None else question, problem.instruction]))
         return self.tokenizer.apply_chat_template(
             [*problem.messages, {"role": "user", "content": turn}],
@@ -54,21 +56,27 @@ class Prompter:
         )
 
     def encode(self, texts: Sequence[str]) -> list[Tokens]:
-        encode = self.tokenizer.backend_tokenizer.encode_batch_fast
-        self.tokenizer.backend_tokenizer.no_truncation()
-        self.tokenizer.backend_tokenizer.no_padding()
         return [
             np.array(encoding.ids, np.int32)
             for start in range(0, len(texts), ENCODE_BATCH)
             # The template has put in the special tokens already.
-            for encoding in encode(texts[start : start + ENCODE_BATCH], add_special_tokens=False)
+            for encoding in self.core.encode_batch_fast(texts[start : start + ENCODE_BATCH], add_special_tokens=False)
         ]
 
     def prompts(self, problems: Sequence[Problem]) -> list[Tokens]:
         return self.encode([self.render(problem) for problem in problems])
 
+    def plain(self, text: str) -> Tokens:
+        """Text to be continued, outside any chat."""
+        return np.array(self.core.encode(text).ids, np.int32)
+
+    def line(self, text: str) -> Tokens:
+        """As it follows a colon. By itself it would get a space too many from some tokenizers."""
+        colon, whole = self.encode([":", f": {text}\n"])
+        return whole[len(colon) :]
+
     def response_text(self, prompt: Tokens, tokens: Sequence[int]) -> str:
         """If the template opened a thinking block, the text does too, so that a cut-off thought is no answer."""
-        decode = self.tokenizer.backend_tokenizer.decode
+        decode = self.core.decode
         opened = decode(prompt[-PROMPT_TAIL_TOKENS:].tolist(), skip_special_tokens=False).rstrip().endswith(THINK)
         return (THINK if opened else "") + decode([t for t in tokens if t not in self.control_ids], False)

@@ -42,4 +42,6 @@ def fingerprint(problems: list[Problem]) -> str:
     digest = hashlib.sha256()
     for p in problems:
         digest.update(json.dumps([p.messages, p.problem, p.instruction, p.answer, p.solution]).encode())
+        if p.environment:
+            digest.update(json.dumps(p.extra).encode())
     return digest.hexdigest()

@@ -14,6 +14,8 @@ from flowbal.tasks.columns import USUAL_NAMES
 from flowbal.tasks.json_rows import json_rows
 
 FORMATS = {".parquet": "parquet", ".json": "json", ".jsonl": "json", ".ndjson": "json", ".csv": "csv", ".tsv": "csv"}
+FORMATS[".pddl"] = "pddl"
+MAX_PDDL_BYTES = 1 << 20
 OTHER_FILE_SUFFIXES = (".gz", ".txt", ".xlsx", ".xls", ".arrow", ".zip", ".yaml")
 BATCH_ROWS = 4096
 
@@ -33,6 +35,8 @@ def file_format(source: str) -> str:
         is_folder, exists = path.is_dir(), path.exists()
     except (OSError, RuntimeError) as error:
         raise InputError(f"cannot open it: {error}") from None
+    if is_folder and any(path.glob("*.pddl")):
+        return "pddl"
     if is_folder:
         raise InputError("this is a folder; name one file in it")
     if not exists:
@@ -59,11 +63,13 @@ def read_table(
     default_splits: Sequence[str] = ("train",),
     names: Collection[str] = (),
     allow_hub: bool = True,
+    has_parts: Callable[[Row], object] | None = None,
 ) -> Iterator[Row]:
     """The rows of a file or a hub data set, in order, as a stream of dicts.
 
     An Arrow table would need one type a column, and all of a large file in memory. `names` are columns
-    expected beside the usual ones. Errors leave it to the caller to name the source.
+    expected beside the usual ones. `has_parts` tells by the first row that the caller will apply `split` and `subset`.
+    Errors leave it to the caller to name the source.
     """
     has_splits = False
 
@@ -79,9 +85,10 @@ def read_table(
         yield from _hub_rows(source, subset, choose_split)
         return
     kind, path = file_format(source), user_path(source)
-    if subset:
-        raise InputError("a file has no subsets")
     try:
+        if kind == "pddl":
+            yield from _pddl_rows(path)
+            return
         with cast(IO[bytes], gzip.open(path)) if path.suffix.lower() == ".gz" else path.open("rb") as file:
             if kind == "parquet":
                 rows = _parquet_rows(file)
@@ -93,8 +100,8 @@ def read_table(
                 rows = csv_rows(file, [*names, *(name for usual in USUAL_NAMES.values() for name in usual)])
             if (first := next(rows, None)) is None:
                 raise InputError("it has no rows")
-            if split and not has_splits:
-                raise InputError("this file has no splits; leave split out")
+            if (subset or (split and not has_splits)) and not (has_parts and has_parts(first)):
+                raise InputError("a file has no subsets" if subset else "this file has no splits; leave split out")
             yield first
             yield from rows
     except InputError:
@@ -105,6 +112,17 @@ def read_table(
         raise InputError("its values are nested too deeply") from None
     except (OSError, ValueError, OverflowError, EOFError, zlib.error) as error:
         raise InputError(f"cannot read it as {kind}: {printable(str(error))}") from None
+
+
+def _pddl_rows(path: Path) -> Iterator[Row]:
+    """A row for each problem file, in the order of their numbers."""
+    from charset_normalizer import from_bytes
+
+    files = [file for file in path.glob("*.pddl") if "domain" not in file.stem.lower()] or [path]
+    for file in sorted(files, key=lambda file: (len(file.name), file.name)):
+        if file.stat().st_size > MAX_PDDL_BYTES:
+            raise InputError(f"{printable(file.name)} has more than {MAX_PDDL_BYTES:,} bytes")
+        yield {"path": file.name, "pddl": str(from_bytes(file.read_bytes()).best() or "")}
 
 
 def _parquet_rows(file: IO[bytes]) -> Iterator[Row]:

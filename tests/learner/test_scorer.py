@@ -14,6 +14,7 @@ from flowbal.learner.packing import Batch, Bundle, schedule
 from flowbal.learner.scorer import Scorer
 from flowbal.model import attention
 from flowbal.model.files import find_model
+from flowbal.model.forest import Forest
 from flowbal.model.loading import load_model
 from flowbal.recipe.schema import Learner
 from tests.support import tiny
@@ -24,10 +25,13 @@ layouts = st.lists(
 )
 
 
-def make_bundles(layout, seed=0):
+def make_bundles(layout, seed=0, vocabulary=80):
     random = np.random.default_rng(seed)
     return [
-        Bundle(random.integers(0, 80, prefix), {(g, i): random.integers(0, 80, n) for i, n in enumerate(lengths)})
+        Bundle(
+            random.integers(0, vocabulary, prefix),
+            {(g, i): random.integers(0, vocabulary, n) for i, n in enumerate(lengths)},
+        )
         for g, (prefix, lengths) in enumerate(layout)
     ]
 
@@ -47,20 +51,45 @@ def assert_packed_equals_plain(scorer, model, bundles, device=CPU, tolerance=2e-
             torch.testing.assert_close(packed[key], expected, atol=tolerance, rtol=0)
 
 
-@pytest.mark.parametrize("unfused_keys", [0, 25, 128])
+@pytest.mark.parametrize("kept_keys", [0, 25, 128])
 @pytest.mark.parametrize("family", tiny.CONFIGS)
-def test_packed_equals_one_by_one(tiny_models, monkeypatch, family, unfused_keys):
-    monkeypatch.setattr(attention, "MAX_UNFUSED_KEYS", unfused_keys)
+def test_packed_equals_one_by_one(tiny_models, monkeypatch, family, kept_keys):
+    monkeypatch.setattr(attention, "MAX_KEPT_KEYS", kept_keys)
     monkeypatch.setattr(attention, "TILE", 8)
     model = load_model(tiny_models[family], "float32")
     scorer = Scorer(model, 0.7, compile=False)
 
     @settings(max_examples=10)
-    @given(layouts)
-    def check(layout):
-        assert_packed_equals_plain(scorer, model, make_bundles(layout))
+    @given(layouts, st.sampled_from([1, 2, 80]))  # with few tokens to choose from, sequences begin alike
+    def check(layout, vocabulary):
+        assert_packed_equals_plain(scorer, model, make_bundles(layout, vocabulary=vocabulary))
 
     check()
+
+
+@given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=9), min_size=1, max_size=12))
+def test_a_forest_holds_each_beginning_once(sequences):
+    forest = Forest([np.array(sequence, np.int32) for sequence in sequences])
+    beginnings = {tuple(sequence[: end + 1]) for sequence in sequences for end in range(len(sequence))}
+    assert len({place for path in forest.paths for place in path}) == len(beginnings)
+    for sequence, path in zip(sequences, forest.paths, strict=True):
+        seen = [place for place in range(path[-1] + 1) if forest.reach[place] > path[-1]]
+        assert (forest.tokens[seen].tolist(), forest.positions[seen].tolist()) == (sequence, [*range(len(sequence))])
+    # What the variable-length kernel relies on: the branches' own tokens fill the row in order.
+    assert np.concatenate([path[-added:] for path, added in forest.branches]).tolist() == [*range(len(forest.tokens))]
+
+
+@pytest.mark.parametrize("kept_keys", [0, 128])
+def test_shared_tokens_collect_the_gradient_of_all_that_follow(tiny_model, monkeypatch, kept_keys):
+    monkeypatch.setattr(attention, "MAX_KEPT_KEYS", kept_keys)
+    model = load_model(tiny_model, "float32")
+    scorer, bundles = Scorer(model, 1.0, compile=False), make_bundles([(70, [9, 30, 2]), (3, [5, 5])], vocabulary=2)
+    gradients = []
+    for batches in ([bundles], [[Bundle(b.prefix, {k: t})] for b in bundles for k, t in b.continuations.items()]):
+        packed = [Batch(batch, CPU) for batch in batches]
+        total = sum(values.sum() for batch in packed for values in batch.by_key(scorer(batch).logprobs).values())
+        gradients.append(torch.autograd.grad(total, list(model.parameters())))
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.gpu
@@ -103,9 +132,22 @@ def test_memory_does_not_grow_with_length_times_vocabulary(top_k):
         hidden = torch.randn(length, 4, requires_grad=True)
         with profile(profile_memory=True) as recorded:
             module(hidden, torch.zeros(length, 1, dtype=torch.long), top_k)[0].sum().backward()
-        events = [event for event in recorded.profiler.kineto_results.events() if event.name() == "[memory]"]
-        peaks.append(np.cumsum([event.nbytes() for event in sorted(events, key=lambda e: e.start_ns())]).max())
+        peaks.append(peak_bytes(recorded))
     assert peaks[1] < 1.05 * peaks[0] < 32768 * vocabulary * 4 / 1.5
+
+
+def peak_bytes(recorded):
+    events = [event for event in recorded.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return np.cumsum([event.nbytes() for event in sorted(events, key=lambda e: e.start_ns())]).max()
+
+
+def test_a_whole_pass_on_32k_tokens_holds_neither_all_logits_nor_all_attention_scores(tmp_path):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "head_dim": 8, "num_hidden_layers": 1, "vocab_size": 16384}
+    folder = tiny.make_model(tmp_path, num_attention_heads=1, num_key_value_heads=1, **sizes)
+    scorer, batch = Scorer(load_model(folder, "float32"), 1.0, False), Batch(make_bundles([(9, [32768])]), CPU)
+    with profile(profile_memory=True) as recorded:
+        scorer(batch).logprobs.sum().backward()
+    assert peak_bytes(recorded) < 32768 * 16384 * 4 / 3
 
 
 @given(layouts, st.integers(1, 5), st.integers(1, 200))

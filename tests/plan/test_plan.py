@@ -26,7 +26,9 @@ def no_local_gpus(monkeypatch):
 @pytest.mark.parametrize("name", shipped_recipes())
 def test_every_shipped_recipe_passes(name, capsys):
     assert main(["plan", name]) == 0
-    assert "s a step" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "KV cache holds" in printed
+    assert ("s a step" in printed) == (load_recipe(name).method.name != "for")
 
 
 @pytest.mark.parametrize("gpus", [8, 32])

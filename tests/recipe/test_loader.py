@@ -73,7 +73,7 @@ def test_a_shipped_recipe_survives_being_written_out(tmp_path, name):
         ("method.name=grop", "did you mean grpo?"),
         ("learner.lr=fast", "learner.lr: should be a valid number, not 'fast'"),
         ("learner.lr=.nan", "learner.lr: should be a finite number"),
-        ("steps=0", "steps: should be greater than or equal to 1"),
+        ("steps=0", "steps: should be at least 1"),
         ("learner.zero_stage=4", "learner.zero_stage: should be less than or equal to 3"),
         ("learner.workers=true", "learner.workers: is not a switch"),
         ("steps=2.5", "steps: should be a valid integer"),

@@ -11,7 +11,9 @@ import torch
 from scipy.stats import chisquare
 
 from flowbal.model.files import find_model
+from flowbal.model.loading import adapter_layers, add_adapter, switched_off
 from flowbal.records import Limits, Request, Sampling
+from flowbal.rollout.embedded import EmbeddedEngine
 from flowbal.rollout.worker import Sampler
 from flowbal.sync.service import WeightSync
 from flowbal.sync.transport import Sender
@@ -106,6 +108,48 @@ def test_prompts_of_any_length_share_a_batch(bench):
         bench.sampler.sample([Request(p, Sampling(5 + 9 * i, 0.7), i) for i, p in enumerate(prompts)])
     )
     assert max(bench.errors(*pair).max() for pair in zip(responses, prompts, strict=True)) < 1e-3
+
+
+def test_given_continuations_are_scored_beside_sampling(bench):
+    given = [np.array(tokens, np.int32) for tokens in ([7], [7, 8, 9], [7, 8, 10], [tiny.END, 5], range(5, 60))]
+    pairs = [(prompt, tokens) for prompt in (PROMPT, PROMPT[:65], PROMPT[:1]) for tokens in given]
+    requests = [Request(prompt, Sampling(len(tokens)), 0, continuation=tokens) for prompt, tokens in pairs]
+    for _ in range(2):  # the second time, vLLM has the continuations in its prefix cache
+        sampled, *scored = bench.run(bench.sampler.sample([Request(PROMPT, WARM, 0), *requests]))
+        bench.assert_current([sampled])
+        for (prompt, tokens), response in zip(pairs, scored, strict=True):
+            expected = bench.distributions(tokens, 1.0, prompt)[range(len(tokens)), tokens]
+            assert response.tokens.tolist() == tokens.tolist()
+            np.testing.assert_allclose(response.logprobs, expected, atol=1e-3)
+
+
+def test_a_request_may_bring_end_tokens_of_its_own(bench):
+    ends = frozenset(range(20, 50))
+    for response in bench.sample(sampling=Sampling(200, 2.0, stop_ids=ends)):
+        assert response.finished
+        assert not ends & set(response.tokens[:-1].tolist())
+
+
+@pytest.mark.parametrize("family", tiny.CONFIGS)
+def test_packed_bfloat16_layers_follow_updates_of_weights_and_adapter(tiny_models, family):
+    files = find_model(str(tiny_models[family]))
+    recipe = tiny.recipe(files.folder, "unused", "model={dtype: bfloat16, lora: {rank: 4}}")
+    engine, model = EmbeddedEngine(recipe, files, (), "cpu"), tiny.load(files.folder)
+    add_adapter(model, recipe.model.lora)
+    torch.manual_seed(0)
+    weights = [(name, w.data.add_(0.05 * torch.randn_like(w)).bfloat16()) for name, w in model.named_parameters()]
+    for name, values in weights:
+        engine.sync_load([(name, values)])
+        values.zero_()  # as the sender does, by using its buffer again
+
+    async def score(reference):
+        request = Request(PROMPT[:40], Sampling(30), 0, continuation=PROMPT[40:], reference=reference)
+        return (await engine.generate([request])[0]).logprobs
+
+    for reference in (False, True):
+        with torch.no_grad(), switched_off(adapter_layers(model) if reference else ()):
+            expected = model(torch.tensor(PROMPT[None]).long()).logits[0, 39:-1].log_softmax(-1)[range(30), PROMPT[40:]]
+        np.testing.assert_allclose(asyncio.run(score(reference)), expected, atol=0.06)
 
 
 def test_every_declared_end_token_finishes_a_response_and_is_kept(bench):

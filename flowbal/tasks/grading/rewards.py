@@ -39,4 +39,12 @@ def load_reward(reward: str) -> RewardFunction:
     function = load_plugin(BUILT_IN.get(reward, reward), "reward")
     if not callable(function):
         raise InputError(f"reward: {reward} is not a function")
-    return function
+    if reward not in BUILT_IN:
+        return function
+    return lambda text, problem: _follows_rules(text, problem) if problem.environment else function(text, problem)
+
+
+def _follows_rules(response: str, problem: Problem) -> float:
+    from flowbal.tasks.steps import solution_in
+
+    return float(solution_in(response, problem) is not None)
