@@ -3,7 +3,7 @@ BIN := $(CURDIR)/.venv/bin
 READY := .venv/.ready
 export PATH := $(BIN):$(PATH)
 
-.PHONY: setup quickstart test lint test-long faults lock
+.PHONY: setup quickstart test lint test-long test-docs faults lock
 
 setup: $(READY)
 
@@ -23,6 +23,9 @@ test: $(READY)
 
 test-long: $(READY)
 	tests/isolated $(BIN)/pytest -q -m long $(ARGS)
+
+test-docs: $(READY)
+	tests/isolated $(BIN)/pytest -q -m long tests/manual $(ARGS)
 
 faults: $(READY)
 	tests/isolated $(BIN)/pytest -q -s -m long tests/run/test_kills.py

@@ -19,6 +19,7 @@ COMMANDS = {
     "export": "write a checkpoint as a Hugging Face model",
     "data": "show how a data set is read",
     "grade": "grade a file of responses",
+    "schema": "print the recipes' JSON schema, for completion in editors",
 }
 
 

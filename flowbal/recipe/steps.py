@@ -11,7 +11,7 @@ def _both_ends(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value, value]
 
 
-_ENDS = BeforeValidator(_both_ends), Field(min_length=2, max_length=2)
+_ENDS = BeforeValidator(_both_ends, json_schema_input_type=float | list[float]), Field(min_length=2, max_length=2)
 Chances = Annotated[list[Annotated[float, Field(ge=0, le=1)]], *_ENDS]
 Factors = Annotated[list[Annotated[float, Field(gt=0)]], *_ENDS]
 
