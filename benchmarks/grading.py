@@ -50,7 +50,7 @@ def plain_loop(step: Step) -> tuple[list[bool], float]:
 
 
 async def pooled(step: Step, workers: int) -> tuple[list[bool], float]:
-    async with GraderPool("math", Grading(workers=workers)) as pool:
+    with GraderPool("math", Grading(workers=workers)) as pool:
         await pool.ready()
         start = time.perf_counter()
         groups = await asyncio.gather(*(pool.grade(texts, problem) for problem, texts in step))

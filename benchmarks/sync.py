@@ -18,7 +18,7 @@ from flowbal.model.loading import load_model
 from flowbal.recipe.loader import load_recipe
 from flowbal.records import Limits
 from flowbal.rollout.worker import Sampler
-from flowbal.run.layout import settle
+from flowbal.run.layout import resolve_auto
 from flowbal.run.placement import QUIET
 from flowbal.sync.service import WeightSync
 from flowbal.sync.transport import Sender
@@ -41,7 +41,7 @@ async def main():
     arguments = parser.parse_args()
     os.environ |= QUIET
     files, device = find_model(get_model(arguments.model)), arguments.device
-    recipe = settle(load_recipe("quickstart", ["model.dtype=bfloat16"]), device)
+    recipe = resolve_auto(load_recipe("quickstart", ["model.dtype=bfloat16"]), device)
     learner = Learner(
         load_model(files.folder, "bfloat16").to(device), int(recipe.cluster.sync_bucket_megabytes * 2**20)
     )

@@ -20,7 +20,7 @@ _HOMES = {
     "diagnose": "diagnostics.report",
     "load_problems": "tasks.data",
     "grade": "tasks.grade_file",
-    "flowbalance_loss": "methods.flowbalance",
+    "flowbalance_loss": "methods.standalone",
 }
 __all__ = list(_HOMES)
 

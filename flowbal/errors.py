@@ -1,5 +1,8 @@
 """The ways in which flowbal fails on purpose."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class InputError(ValueError):
     """A bad recipe, file or argument. The command line prints the message and exits with status 2."""
@@ -15,3 +18,13 @@ class Fault(Exception):
 
 class SamplerFault(Fault):
     """A fault that leaves the learners unharmed."""
+
+
+@contextmanager
+def blaming(what: str, *kinds: type[Exception]) -> Iterator[None]:
+    """Puts `what` before the message of bad input. Errors of the other `kinds` count as bad input too."""
+    caught: tuple[type[Exception], ...] = (InputError, *kinds)
+    try:
+        yield
+    except caught as error:
+        raise InputError(f"{what}: {getattr(error, 'strerror', None) or error}") from None

@@ -1,4 +1,4 @@
-"""Loads what a recipe openly names: a reward function or a method, as `file.py:name` or `package.module:name`."""
+"""Loads what a recipe openly names, such as a reward or a method, as `file.py:name` or `package.module:name`."""
 
 import importlib
 import importlib.util
@@ -17,6 +17,15 @@ def load_plugin(reference: str, key: str) -> Any:
         return getattr(module, name)
     except Exception as error:
         raise InputError(f"{key}: cannot load {reference}: {type(error).__name__}: {error}") from error
+
+
+def load_subclass(reference: str, base: type, key: str) -> Any:
+    found = load_plugin(reference, key)
+    if not (isinstance(found, type) and issubclass(found, base)):
+        raise InputError(f"{key}: {reference} is not a subclass of flowbal's {base.__name__}")
+    if missing := getattr(found, "__abstractmethods__", None):
+        raise InputError(f"{key}: {reference} lacks {' and '.join(sorted(missing))}")
+    return found
 
 
 def _run_file(path: Path) -> Any:

@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
     Tokens = NDArray[np.int32]
+else:
+    Tokens = Any  # graders import this file, and must start quickly
 
 SUCCESS_REWARD = 0.5
 

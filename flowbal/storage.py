@@ -1,4 +1,4 @@
-"""Writes that a crash cannot leave half done."""
+"""Paths, and writes that a crash cannot leave half done."""
 
 import os
 import shutil
@@ -65,3 +65,13 @@ def plain_write_errors(path: Path) -> Iterator[None]:
 def user_path(name: str | Path) -> Path:
     """With `~` expanded. `Path.expanduser` would raise on `~typo`."""
     return Path(os.path.expanduser(name))  # noqa: PTH111
+
+
+def step_name(step: int) -> str:
+    return f"step-{step:06}"
+
+
+def by_step(folder: Path) -> dict[int, Path]:
+    """The entries of `folder` that are named for a step, in order."""
+    numbers = {path: path.name.removeprefix("step-").removesuffix(".jsonl") for path in folder.glob("step-*")}
+    return dict(sorted((int(number), path) for path, number in numbers.items() if number.isdecimal()))

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from flowbal.diagnostics import fitting, pictures, studies
 from flowbal.diagnostics.studies import Study
-from flowbal.errors import InputError
+from flowbal.errors import InputError, blaming
 
 
 def diagnose(output_dir: str | Path = "runs/diagnostics", steps: int = 300, seeds: int = 3) -> dict[str, Study]:
@@ -16,10 +16,8 @@ def diagnose(output_dir: str | Path = "runs/diagnostics", steps: int = 300, seed
     if steps < 1 or seeds < 1:
         raise InputError(f"steps and seeds must be at least 1, not {steps} and {seeds}")
     folder = Path(output_dir)
-    try:
+    with blaming(f"cannot make the folder {folder}", OSError):
         folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"cannot make the folder {folder}: {error.strerror}") from None
     report = {}
     for draw, study in (
         (pictures.shaping, studies.shaping()),

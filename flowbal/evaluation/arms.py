@@ -4,6 +4,7 @@ import json
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 from flowbal.errors import InputError
@@ -64,6 +65,20 @@ def form_arms(runs: Sequence[Run]) -> list[Arm]:
     return arms
 
 
+def common_labels(groups: Sequence[Sequence[Arm]]) -> list[list[str]]:
+    """For groups of arms that each have their own data. Data settings count only if they differ within a group."""
+    described = [[settings(arm.runs[0].recipe, resources=False) for arm in arms] for arms in groups]
+    varied = {key for group in described for own in group for key in own if own[key] != group[0].get(key)}
+    for own in chain(*described):
+        own.update({key: "" for key in own if key.startswith(("data.", "eval.")) and key not in varied})
+    labels = [[_label(own, list(chain(*described))) for own in group] for group in described]
+    # Arms that differ only in resources keep the labels that say so.
+    return [
+        own if len(set(own)) == len(own) else [arm.label for arm in arms]
+        for own, arms in zip(labels, groups, strict=True)
+    ]
+
+
 def _split(runs: Sequence[Run], *, resources: bool) -> list[list[Run]]:
     alike = defaultdict(list)
     for run in runs:
@@ -73,13 +88,14 @@ def _split(runs: Sequence[Run], *, resources: bool) -> list[list[Run]]:
 
 def _label(own: dict[str, str], everyone: list[dict[str, str]]) -> str:
     def differs(key: str) -> bool:
+        peers = everyone
         if key.startswith("method."):  # another method's options differ as a matter of course
-            return any(other.get(key) != own[key] for other in everyone if other["method.name"] == own["method.name"])
-        if key.startswith(TRAINING):  # nor do these matter to a baseline that trains nothing
-            trained = [other for other in everyone if other["steps"] != "0"]
-            if own["steps"] == "0" or len(trained) < len(everyone):
-                return own in trained and any(other.get(key) != own[key] for other in trained)
-        return any(other.get(key, own[key] if is_resource(key) else None) != own[key] for other in everyone)
+            peers = [other for other in everyone if other["method.name"] == own["method.name"]]
+        elif key.startswith(TRAINING):  # and these mean nothing to a baseline that trains nothing
+            peers = [other for other in everyone if "0" not in (other["steps"], own["steps"])]
+        if is_resource(key):  # only the arms that compare resources list them
+            peers = [other for other in peers if key in other]
+        return any(other.get(key) != own[key] for other in peers)
 
     return " ".join([own["method.name"], *(f"{key.removeprefix('method.')}={own[key]}" for key in own if differs(key))])
 

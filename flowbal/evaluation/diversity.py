@@ -77,10 +77,8 @@ class Diversity:
                 coverage = f"{figures.covered}/{len(target.problems) + len(target.unjudged)}"
                 rows.append([target.file, *mean, coverage, "/".join(map(str, figures.wins_ties_losses or ()))])
             parts.append(align(rows if len(self.targets) > 1 else [row[:-1] for row in rows]))
-        if (
-            len({(len(one.problems[0].correct), frozenset(p.problem for p in one.problems)) for one in self.targets})
-            > 1
-        ):
+        shapes = {(len(one.problems[0].correct), frozenset(p.problem for p in one.problems)) for one in self.targets}
+        if len(shapes) > 1:
             parts.append("Note: the targets differ in their problems or in their number of responses.")
         for target in self.targets:
             parts += [printable(f"Not judged: {target.file}, {name}: {why}") for name, why in target.unjudged.items()]
@@ -120,7 +118,8 @@ def diversity(
     for file, some in loaded:
         problems, unjudged = [], {}
         for result in some:
-            names = clusters.get(asked := question(result), asked)
+            asked = question(result)
+            names = asked if isinstance(asked, NoVerdict) else clusters[asked]
             if isinstance(names, NoVerdict):
                 unjudged[result.problem_id] = str(names)
                 continue

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
-from flowbal.errors import InputError, RunError
+from flowbal.errors import InputError, RunError, blaming
 from flowbal.terminal import printable
 
 KEY_VARIABLE = "OPENAI_API_KEY"
@@ -31,10 +31,8 @@ class Judge:
             raise InputError("the judge needs a model name, and a temperature from 0 to 2")
         self.endpoint, self.model, self.temperature = endpoint.rstrip("/"), model, float(temperature)
         self.cache = Path(cache or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "flowbal/judge")).expanduser()
-        try:
+        with blaming(f"cannot keep the judge's replies in {self.cache}", OSError):
             self.cache.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise InputError(f"cannot keep the judge's replies in {self.cache}: {error.strerror}") from None
 
         import openai
 

@@ -16,9 +16,10 @@ from flowbal.evaluation.arms import Arm
 from flowbal.evaluation.curves import default_threshold, draw, pen, threshold_row
 from flowbal.evaluation.intervals import LEVEL, Interval
 from flowbal.evaluation.results import read_lines
-from flowbal.evaluation.runs import ACCURACY, by_step
+from flowbal.evaluation.runs import ACCURACY
 from flowbal.evaluation.step_tables import CAPTION, step_tables
 from flowbal.evaluation.table import Table, tabulate
+from flowbal.storage import by_step
 from flowbal.terminal import align, printable
 
 MARKER = ".flowbal-report"

@@ -1,23 +1,17 @@
 """Samples and grades a benchmark. Each result is written as it comes, so an interrupted evaluation continues."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from flowbal.evaluation.results import Attempt, Result, append_result, read_results
 from flowbal.evaluation.walks import AHEAD_OF_TRAINING, Walking
-from flowbal.records import SUCCESS_REWARD, Problem, Request, Response, Sampling
+from flowbal.records import SUCCESS_REWARD, Problem, Request, Response, Sampling, Tokens
 from flowbal.rollout.pool import SamplerPool
 from flowbal.tasks.grading.pool import GraderPool
 from flowbal.tasks.prompts import derive_seed
 from flowbal.tasks.steps import environment_of, solution_in
-
-if TYPE_CHECKING:
-    from flowbal.records import Tokens
 
 WALKS_TOGETHER = 1024  # for each replica; their results are written at once
 

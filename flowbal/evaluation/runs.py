@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from flowbal.errors import InputError
+from flowbal.errors import InputError, blaming
 from flowbal.evaluation.results import read_lines
 from flowbal.recipe.loader import load_recipe
 from flowbal.recipe.schema import Recipe
+from flowbal.storage import by_step
 
 ACCURACY = "eval/accuracy"
 
@@ -45,11 +46,6 @@ class Run:
         return (max(steps), folders[max(steps)]) if steps else None
 
 
-def by_step(folder: Path) -> dict[int, Path]:
-    numbers = {path: path.name.removeprefix("step-").removesuffix(".jsonl") for path in folder.glob("step-*")}
-    return dict(sorted((int(number), path) for path, number in numbers.items() if number.isdecimal()))
-
-
 def is_run(folder: Path) -> bool:
     return (folder / "recipe.yaml").is_file() and (folder / "metrics.jsonl").is_file()
 
@@ -68,10 +64,8 @@ def find_runs(root: Path) -> list[Path]:
 
 
 def read_run(folder: Path) -> Run:
-    try:
+    with blaming(str(folder / "recipe.yaml")):
         recipe = load_recipe(folder / "recipe.yaml")
-    except InputError as error:
-        raise InputError(f"{folder / 'recipe.yaml'}: {error}") from None
     metrics = {}
     for number, row in read_lines(folder / "metrics.jsonl"):
         if not isinstance(row.get("step"), int):

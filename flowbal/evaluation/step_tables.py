@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from statistics import fmean
 
-from flowbal.evaluation.arms import Arm, form_arms
+from flowbal.evaluation.arms import common_labels, form_arms
 from flowbal.evaluation.results import Result, Spread, over_seeds, show_figure, step_figures
 from flowbal.evaluation.runs import Run
 from flowbal.evaluation.table import Evaluated
@@ -16,36 +16,48 @@ CAPTION = (
     "evaluation's trajectories advancing together. The uniform policy gets as many samples as the other rows at most."
 )
 
+BySet = dict[str, list[list[Result]]]  # for each set, each run's results
+
 
 def step_tables(evaluated: Sequence[Evaluated]) -> Iterator[tuple[str, list[list[str]]]]:
     """Each environment's name and rows."""
-    cells: dict[str, dict[str, dict[str, list[list[Result]]]]] = defaultdict(lambda: defaultdict(dict))
-    for arm, runs in _labelled(evaluated):
-        for name in runs[0].sets:
-            if environment := runs[0].sets[name][0].environment:
-                cells[environment][arm.label][name] = [one.sets[name] for one in runs if name in one.sets]
-    for environment, by_label in cells.items():
-        names = sorted({name for sets in by_label.values() for name in sets})
-        by_name = {name: [run for sets in by_label.values() for run in sets.get(name, [])] for name in names}
-        predicts = any(run[0].prediction for runs in by_name.values() for run in runs)
-        parts = (" prediction", " proof") if predicts else ("",)
-        rows = [["Method", *(name + part for name in names for part in parts), f"seconds ({names[-1]})"]]
-        for label, sets in by_label.items():
-            figures = [cell for name in names for cell in _cells(sets.get(name, []), predicts)]
-            rows.append([label, *figures, _mean(sets.get(names[-1], []), "seconds_per_solution")])
-        fullest = [max(runs, key=lambda run: len(run[0].attempts)) for runs in by_name.values()]
-        chances = [cell for run in fullest for cell in ["", _mean([run], "uniform_accuracy")][-len(parts) :]]
-        yield environment.rpartition(":")[2], [*rows, [UNIFORM, *chances, ""]]
+    environments: dict[str, dict[str, BySet]] = defaultdict(lambda: defaultdict(dict))
+    for label, runs in _labelled(evaluated):
+        for name, results in runs[0].sets.items():
+            if environment := results[0].environment:
+                environments[environment][label][name] = [one.sets[name] for one in runs]
+    for environment, by_label in environments.items():
+        yield environment.rpartition(":")[2], _rows(by_label)
 
 
-def _labelled(evaluated: Sequence[Evaluated]) -> Iterator[tuple[Arm, list[Evaluated]]]:
-    """Runs are told apart only from those with the same sets, so that one model for each set makes one row."""
-    by_sets: dict[frozenset[str], list[Run]] = defaultdict(list)
+def _rows(by_label: dict[str, BySet]) -> list[list[str]]:
+    names = sorted({name for sets in by_label.values() for name in sets})
+    predicts = any(runs[0][0].prediction for sets in by_label.values() for runs in sets.values())
+    header, uniform = ["Method"], [UNIFORM]
+    for name in names:
+        header += [f"{name} prediction", f"{name} proof"] if predicts else [name]
+        runs = [run for sets in by_label.values() for run in sets.get(name, [])]
+        chance = _mean([max(runs, key=lambda run: len(run[0].attempts))], "uniform_accuracy")
+        uniform += ["", chance] if predicts else [chance]
+    rows = [[*header, f"seconds ({names[-1]})"]]
+    for label, sets in by_label.items():
+        figures = [cell for name in names for cell in _cells(sets.get(name, []), predicts)]
+        rows.append([label, *figures, _mean(sets.get(names[-1], []), "seconds_per_solution")])
+    return [*rows, [*uniform, ""]]
+
+
+def _labelled(evaluated: Sequence[Evaluated]) -> Iterator[tuple[str, list[Evaluated]]]:
+    """One model for each set makes one row, so a label leaves out what differs only from set to set."""
+    by_task: dict[str, dict[frozenset[str], list[Run]]] = defaultdict(lambda: defaultdict(list))
     for one in evaluated:
-        by_sets[frozenset(one.sets)].append(one.run)
+        environments = sorted({results[0].environment for results in one.sets.values()})
+        by_task[" ".join(environments)][frozenset(one.sets)].append(one.run)
     by_folder = {one.run.folder: one for one in evaluated}
-    for runs in by_sets.values():
-        yield from ((arm, [by_folder[run.folder] for run in arm.runs]) for arm in form_arms(runs))
+    for by_sets in by_task.values():
+        groups = [form_arms(runs) for runs in by_sets.values()]
+        for arms, labels in zip(groups, common_labels(groups), strict=True):
+            for arm, label in zip(arms, labels, strict=True):
+                yield label, [by_folder[run.folder] for run in arm.runs]
 
 
 def _cells(runs: list[list[Result]], predicts: bool) -> list[str]:

@@ -49,13 +49,8 @@ def tabulate(arms: Sequence[Arm], baseline: Arm) -> Table:
     kind = "benchmarks" if from_benchmarks else "eval"
     by_arm = {arm.label: [one for run in arm.counted if (one := _read(run, kind))] for arm in arms}
     everyone = [one for evaluated in by_arm.values() for one in evaluated]
-    # The fewest attempts of any run, so that a column means the same in every row.
-    ks = {
-        name: min(len(result.attempts) for one in everyone for result in one.sets.get(name, []))
-        if from_benchmarks and not any(one.sets[name][0].environment for one in everyone if name in one.sets)
-        else 1
-        for name in sorted({name for one in everyone for name in one.sets})
-    }
+    names = sorted({name for one in everyone for name in one.sets})
+    ks = {name: _common_k(name, everyone) if from_benchmarks else 1 for name in names}
     columns = {name + (f"@{k}" if k > 1 else ""): {name: k} for name, k in ks.items()}
     parts = [*columns.values(), *([ks] if len(ks) > 1 else [])]
     rows = [
@@ -74,6 +69,12 @@ def tabulate(arms: Sequence[Arm], baseline: Arm) -> Table:
     if not from_benchmarks and len(lacking) < len(counted):
         notes.append(f"Benchmarks are not shown, because {_names(lacking)} had none.")
     return Table([*columns, "Avg"][: len(parts)], rows, baseline.label, from_benchmarks, notes, everyone)
+
+
+def _common_k(name: str, everyone: list[Evaluated]) -> int:
+    """The fewest attempts of any run, so that a column means the same in every row."""
+    results = [result for one in everyone for result in one.sets.get(name, [])]
+    return 1 if results[0].environment else min(len(result.attempts) for result in results)
 
 
 def _read(run: Run, kind: str) -> Evaluated | None:

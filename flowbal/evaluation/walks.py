@@ -48,7 +48,7 @@ class Walking:
             walks = yield from together(walker.finish(walker.start, own, sampling, epsilon) for own in randoms)
 
         # The answer of most walks that reached one. If none did, the model has to guess.
-        labels = Counter(environment.label(walk.states[-1]) for walk in walks if environment.is_success(walk))
+        labels = Counter(environment.label(walk.state) for walk in walks if environment.is_success(walk))
         prediction = next((label for label, _ in labels.most_common(1)), None)
         if environment.labels and not prediction and isinstance(method, RandomOptions):
             prediction = randoms[0].choice(environment.labels)

@@ -31,19 +31,10 @@ class Budget:
 
 
 class Traits(NamedTuple):
-    """What a method's class declares, read from its options because the class needs torch."""
-
-    uses_reference: bool
-    uses_hindsight: bool
-    teacher_refresh_steps: int
-    top_k: int
-
-    @classmethod
-    def of(cls, recipe: Recipe) -> "Traits":
-        get = recipe.method.model_dump().get
-        reference = get("name") == "flowrl" or get("prior") == "reference" or bool(get("kl_coef"))
-        hindsight = any(map(get, ("beta_g", "beta_g_final", "lam", "top_k")))
-        return cls(reference, hindsight, get("teacher_refresh_steps", 0), get("top_k", 0))
+    uses_reference: bool = False
+    uses_hindsight: bool = False
+    teacher_refresh_steps: int = 0
+    top_k: int = 0
 
 
 def activation_bytes(
@@ -62,31 +53,33 @@ class Footprint:
     """One rank's tensors in bytes, as DeepSpeed allocates them. The recipe's `model.dtype` must be decided."""
 
     def __init__(self, recipe: Recipe, shape: Shape, device: str) -> None:
-        self.shape, self.device, self.lora, self.traits = shape, device, bool(recipe.model.lora), Traits.of(recipe)
+        self.shape, self.device, self.lora = shape, device, bool(recipe.model.lora)
+        self.traits = Traits(**recipe.method.traits())
         self.stage, self.ranks = recipe.learner.zero_stage, recipe.learner.workers
         self.size = size = 2 if recipe.model.dtype == "bfloat16" else 4
         self.offload = recipe.learner.offload_optimizer and device == "cuda"
         self.trained = trained = _adapter_parameters(recipe, shape) or shape.parameters
         self.embedding = 0 if self.lora else shape.vocabulary * shape.hidden  # the largest tensor with a gradient
         self.bucket = min(MAX_BUCKET_VALUES, trained // 8)
-        self.model = size * (shape.parameters + self.lora * trained)
+        self.model = size * (shape.parameters + (trained if self.lora else 0))
         weights = self.model / (self.ranks if self.stage == 3 else 1)
 
         reference, hindsight, refresh_steps, top_k = self.traits
         initial = not self.lora and (reference or (hindsight and refresh_steps == 0))
         snapshot = hindsight and refresh_steps > (0 if top_k else 1)
+        snapshot_bytes = weights if self.stage == 3 else size * trained
         gradients = 4 * trained / (1 if self.stage == 1 else self.ranks)
         if self.stage == 3:  # only this stage sums offloaded gradients on the host
-            gradients = (not self.offload) * gradients + 4 * self.bucket
+            gradients = (0 if self.offload else gradients) + 4 * self.bucket
         elif size == 4:  # in float32 a micro-batch's gradient lies beside the sum
             gradients += 4 * trained / self.ranks
         slot = min(size * trained, max(recipe.cluster.sync_bucket_megabytes * 2**20, size * self.embedding))
         self.sync = 0 if self.lora else 2 * slot
         self.resting = {
             "weights": weights,
-            "frozen views": initial * weights + snapshot * (weights if self.stage == 3 else size * trained),
+            "frozen views": (weights if initial else 0) + (snapshot_bytes if snapshot else 0),
             "gradients": gradients,
-            "optimiser": (not self.offload) * 12 * trained / self.ranks,  # master weights, and Adam's two moments
+            "optimiser": 0 if self.offload else 12 * trained / self.ranks,  # master weights, and Adam's two moments
         }
 
     def training(self, tokens: int, recompute_layers: int) -> float:
@@ -99,7 +92,8 @@ class Footprint:
         logits, chunk = tokens * shape.vocabulary, CHUNK_LOGITS[self.device]
         head = size * (logits + embedding) if logits <= chunk else size * (2 * chunk + embedding) + 4 * embedding
         head += tokens * shape.hidden * (4 + 3 * size)  # the last norm, and the head's input with its gradient
-        head += (self.device == "cpu") * 2 * 4 * min(logits, CPU_CACHE_LOGITS)
+        if self.device == "cpu":
+            head += 2 * 4 * min(logits, CPU_CACHE_LOGITS)
         if self.stage == 1:  # the backward pass trades the activations for a whole gradient in the working type
             return max(kept + head, size * (self.trained + embedding))
         reducing = size * (self.bucket + embedding) + 4 * max(self.bucket, embedding)
@@ -115,7 +109,7 @@ class Footprint:
         """The most that is added at the start, before the model is sharded and Adam has moments, or by an update."""
         if self.stage < 3:
             return 0
-        flattened = (not self.offload) * 4 * min(SUB_GROUP_VALUES, self.trained / self.ranks)
+        flattened = 0 if self.offload else 4 * min(SUB_GROUP_VALUES, self.trained / self.ranks)
         return max(flattened, self.model - self.resting["optimiser"] * 2 / 3)
 
 

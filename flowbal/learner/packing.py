@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -12,9 +11,7 @@ import torch
 from flowbal.model.attention import PackedAttention
 from flowbal.model.files import Shape
 from flowbal.model.forest import ROW_MULTIPLE, Forest, common_length
-
-if TYPE_CHECKING:
-    from flowbal.records import Tokens
+from flowbal.records import Tokens
 
 Key = tuple[int, int]  # a group's index, and a response's index in it
 FILLER = (-1, 0)
@@ -22,11 +19,11 @@ FILLER = (-1, 0)
 
 @dataclass(frozen=True)
 class Bundle:
-    prefix: "Tokens"
-    continuations: dict[Key, "Tokens"]
-    contexts: dict[Key, "Tokens"] = field(default_factory=dict)  # for continuations that follow something else
+    prefix: Tokens
+    continuations: dict[Key, Tokens]
+    contexts: dict[Key, Tokens] = field(default_factory=dict)  # for continuations that follow something else
 
-    def context(self, key: Key) -> "Tokens":
+    def context(self, key: Key) -> Tokens:
         return self.contexts.get(key, self.prefix)
 
     def unscored(self) -> Iterator[tuple[Key, int]]:
@@ -49,13 +46,16 @@ class Bundle:
         )
 
 
+Round = list[list[Bundle]]  # a micro-batch for each rank
+
+
 def filler(prefix_tokens: int = 2, continuation_tokens: int = 2) -> Bundle:
     """Belongs to no group. Under ZeRO every pass is a collective, so a rank without work runs this."""
     return Bundle(np.zeros(prefix_tokens, np.int32), {FILLER: np.zeros(continuation_tokens, np.int32)})
 
 
-def schedule(bundles: Sequence[Bundle], ranks: int, max_tokens: int, shape: Shape) -> list[list[list[Bundle]]]:
-    """Rounds of one micro-batch for each rank, of about equal FLOP. Every rank works out the same schedule."""
+def schedule(bundles: Sequence[Bundle], ranks: int, max_tokens: int, shape: Shape) -> list[Round]:
+    """A round's micro-batches have about equal FLOP. Every rank works out the same schedule."""
     total = sum(bundle.tokens for bundle in bundles)
     if not total:
         return []

@@ -4,10 +4,8 @@ Every rank gets every group and works out the same schedule of passes, so ranks 
 """
 
 import math
-import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from statistics import fmean
@@ -19,8 +17,9 @@ from torch import Tensor
 
 from flowbal.learner.engine import Engine
 from flowbal.learner.memory import Budget
-from flowbal.learner.packing import FILLER, Batch, Bundle, Key, filler, schedule
+from flowbal.learner.packing import FILLER, Batch, Bundle, Key, Round, filler, schedule
 from flowbal.learner.scorer import Scored
+from flowbal.learner.tally import Tally, from_all_ranks
 from flowbal.learner.views import Views
 from flowbal.methods import Method, Needs, Outcome, Policy, Scores
 from flowbal.model.files import Shape
@@ -55,10 +54,7 @@ class Step:
         self.setup, self.number = setup, number
         self.device, self.rank, self.ranks = setup.engine.device, dist.get_rank(), dist.get_world_size()
         self.work: dict[int, Work] = {}
-        self.terms: dict[str, list[Tensor]] = defaultdict(list)
-        self.losses: dict[int, list[Tensor]] = defaultdict(list)  # by update
-        self.seconds: dict[str, float] = defaultdict(float)
-        self.flop = 0.0
+        self.tally = Tally(self.device)
 
     def feed(self, groups: Sequence[Group]) -> None:
         """Takes groups as they finish. The weights stay as they are until `finish`."""
@@ -94,10 +90,13 @@ class Step:
                 self._train(batch)
             if denominator := sum(work.needs.denominator for work in batch):
                 denominators[update] = denominator
-                with self._timed("update"):
+                with self.tally.timed("update"):
                     norms.append(self.setup.engine.update(denominator, lr))
         self.setup.views.after_step(self.number)
-        return self._metrics(denominators) | {
+        metrics = self.tally.metrics(denominators)
+        if self.setup.method.uses_hindsight and not self.setup.method.top_k:
+            metrics.setdefault("hindsight/gain", 0.0)  # no response had a context
+        return metrics | {
             "grad_norm": fmean(norms or [0]),
             "learner/lr": lr,
             "learner/skipped_updates": sum(map(math.isnan, norms)),
@@ -129,7 +128,7 @@ class Step:
         keys = [(work.group.index, i) for work in batch for i in wanted(work)]
         if not keys:
             return
-        with self._timed("score"):
+        with self.tally.timed("score"):
             lengths = [self.work[index].scores.outcome.lengths[i] for index, i in keys]
             flat = torch.zeros(sum(lengths), device=self.device)
             parts = dict(zip(keys, flat.split(lengths), strict=True))
@@ -148,7 +147,7 @@ class Step:
         rounds = self._rounds(self._bundles(keys, hindsight=False), self.setup.budget.training_tokens)
         elsewhere = self._score_divided(keys, rounds) if method.whole_groups else {}
         for shares in rounds:
-            with self._timed("train"):
+            with self.tally.timed("train"):
                 packed = self._pack(shares[self.rank], passes=2 if self.setup.recipe.model.lora else 3)
                 scored = engine.module(packed, top_k=method.top_k)
                 teacher = self._teacher_top(shares, packed.by_key(scored.ids[:, 1:])) if method.top_k else {}
@@ -158,32 +157,32 @@ class Step:
                 ]
                 engine.backward(scored, sum(losses))
 
-    def _score_divided(self, keys: list[Key], rounds: list[list[list[Bundle]]]) -> dict[int, dict[int, Policy]]:
+    def _score_divided(self, keys: list[Key], rounds: list[Round]) -> dict[int, dict[int, Policy]]:
         """The groups that span micro-batches, without gradient and on every rank."""
         batches = ({key[0] for b in share for key in b.continuations} for shares in rounds for share in shares)
         spans = Counter(index for indices in batches for index in indices)
         if not (divided := [key for key in keys if spans[key[0]] > 1]):
             return {}
         own: list[Any] = []
-        with self._timed("score"), torch.no_grad():
+        with self.tally.timed("score"), torch.no_grad():
             for shares in self._rounds(self._bundles(divided, hindsight=False), self.setup.budget.scoring_tokens):
                 packed = self._pack(shares[self.rank], passes=1)
                 own += _policies(packed, self.setup.engine.module(packed), {}).items()
         found: dict[int, dict[int, Policy]] = defaultdict(dict)
-        for index, part in chain(*self._from_all_ranks(own)):
+        for index, part in chain(*from_all_ranks(own)):
             found[index] |= part
         return found
 
     def _loss(self, work: Work, policy: dict[int, Policy], whole: dict[int, Policy]) -> Tensor:
         loss = self.setup.method.loss(work.scores, whole | policy)
-        self.losses[work.update].append(loss.total.detach() * len(policy) / len(whole or policy))
+        self.tally.losses[work.update].append(loss.total.detach() * len(policy) / len(whole or policy))
         for name, values in loss.terms.items():
-            self.terms[name].append(values.detach().flatten().float())
+            self.tally.terms[name].append(values.detach().flatten().float())
         if work.update == 0:
             self._compare_with_sampler(work, {i: response.logprobs.detach() for i, response in policy.items()})
         return loss.total
 
-    def _teacher_top(self, shares: list[list[Bundle]], top_ids: dict[Key, Tensor]) -> dict[Key, Tensor]:
+    def _teacher_top(self, shares: Round, top_ids: dict[Key, Tensor]) -> dict[Key, Tensor]:
         """The teacher's log-probs of the tokens that the policy has just found likeliest."""
         budget, shape = self.setup.budget.scoring_tokens, self.setup.shape
         keys = [[key for bundle in share for key in bundle.continuations] for share in shares]
@@ -198,7 +197,7 @@ class Step:
 
     def _compare_with_sampler(self, work: Work, logprobs: dict[int, Tensor]) -> None:
         sampled = work.scores.sampled  # empty for an action that was replayed
-        self.terms[MISMATCH] += [(values - sampled[i]).abs() for i, values in logprobs.items() if len(sampled[i])]
+        self.tally.terms[MISMATCH] += [(values - sampled[i]).abs() for i, values in logprobs.items() if len(sampled[i])]
 
     def _bundles(self, keys: list[Key], hindsight: bool) -> list[Bundle]:
         bundles: dict[tuple[int, int | None], Bundle] = {}
@@ -214,39 +213,12 @@ class Step:
                 bundle.contexts[index, i] = own
         return list(bundles.values())
 
-    def _rounds(self, bundles: list[Bundle], max_tokens: int) -> list[list[list[Bundle]]]:
+    def _rounds(self, bundles: list[Bundle], max_tokens: int) -> list[Round]:
         return schedule(bundles, self.ranks, max_tokens, self.setup.shape)
 
     def _pack(self, bundles: list[Bundle], passes: int) -> Batch:
-        self.flop += passes * sum(bundle.flop(self.setup.shape) for bundle in bundles)
+        self.tally.flop += passes * sum(bundle.flop(self.setup.shape) for bundle in bundles)
         return Batch(bundles or [filler()], self.device)
-
-    def _from_all_ranks(self, value: Any) -> list[Any]:
-        """Every rank calls its GPU number 0, so tensors arrive on the receiver's own."""
-        values = [None] * self.ranks
-        dist.all_gather_object(values, value)
-        return values
-
-    @contextmanager
-    def _timed(self, part: str) -> Iterator[None]:
-        start = time.perf_counter()
-        yield
-        if self.device.type == "cuda":
-            torch.cuda.synchronize()
-        self.seconds[f"time/{part}"] += time.perf_counter() - start
-
-    def _metrics(self, denominators: dict[int, float]) -> dict[str, float]:
-        loss = sum(float(sum(self.losses[update])) / denominator for update, denominator in denominators.items())
-        terms = {name: torch.cat(parts) for name, parts in self.terms.items() if parts}
-        sums = {name: (float(values.sum()), len(values)) for name, values in terms.items() if len(values)}
-        losses, flop, all_sums = zip(*self._from_all_ranks((loss, self.flop, sums)), strict=True)
-        metrics = {"loss": sum(losses) / max(1, len(denominators)), "learner/flop": sum(flop), **self.seconds}
-        if self.setup.method.uses_hindsight and not self.setup.method.top_k:
-            metrics["hindsight/gain"] = 0.0  # unless some response had a context
-        for name in sorted({name for sums in all_sums for name in sums}):
-            totals, counts = zip(*(sums[name] for sums in all_sums if name in sums), strict=True)
-            metrics[name] = sum(totals) / sum(counts)
-        return metrics
 
 
 def _policies(packed: Batch, scored: Scored, teacher: dict[Key, Tensor]) -> dict[int, dict[int, Policy]]:

@@ -73,7 +73,7 @@ class Learner:
     def finish(self) -> dict[str, float]:
         assert self.step is not None
         metrics = self.step.finish()
-        peak = self.peak_flop_rate * self.recipe.learner.workers * sum(self.step.seconds.values())
+        peak = self.peak_flop_rate * self.recipe.learner.workers * sum(self.step.tally.seconds.values())
         if self.profiler is not None:
             self.profiler.stop()
             folder = Path(self.recipe.output_dir) / "traces"

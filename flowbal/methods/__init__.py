@@ -1,8 +1,5 @@
 """The objectives, as pure tensor maths: one file for each."""
 
-import inspect
-
-from flowbal.errors import InputError
 from flowbal.methods.base import Loss, Method, Needs, Outcome, Policy, Scores
 from flowbal.methods.flow_of_reasoning import FlowOfReasoning
 from flowbal.methods.flowbalance import FlowBalance
@@ -13,7 +10,7 @@ from flowbal.methods.opsd import Opsd
 from flowbal.methods.ppo import Ppo
 from flowbal.methods.rlsd import Rlsd
 from flowbal.methods.stepwise import Imitation
-from flowbal.plugins import load_plugin
+from flowbal.plugins import load_subclass
 from flowbal.recipe.base import MethodOptions
 from flowbal.recipe.methods import CustomOptions
 
@@ -35,9 +32,4 @@ BUILT_IN: dict[str, type[Method]] = {
 def build_method(options: MethodOptions) -> Method:
     if not isinstance(options, CustomOptions):
         return BUILT_IN[options.name](options)
-    method = load_plugin(options.name, "method.name")
-    if not (isinstance(method, type) and issubclass(method, Method)):
-        raise InputError(f"method.name: {options.name} is not a subclass of flowbal.methods.Method")
-    if inspect.isabstract(method):
-        raise InputError(f"method.name: {options.name} lacks {' and '.join(sorted(method.__abstractmethods__))}")
-    return method(options)
+    return load_subclass(options.name, Method, "method.name")(options)

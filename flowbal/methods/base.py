@@ -81,6 +81,7 @@ class Method(ABC, Generic[Options]):
 
     def __init__(self, options: Options) -> None:
         self.options = options
+        vars(self).update(options.traits())
 
     def make_head(self, hidden_size: int) -> nn.Module | None:
         """A module from [prompts, hidden_size] to [prompts, 1] that is trained and saved with the policy."""

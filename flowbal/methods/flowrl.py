@@ -10,8 +10,6 @@ HEAD_BLOCKS = 2
 
 
 class FlowRl(Method[FlowRlOptions]):
-    uses_reference = True
-
     def make_head(self, hidden_size: int) -> nn.Module:
         head = nn.Sequential()
         for _ in range(HEAD_BLOCKS):

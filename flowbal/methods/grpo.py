@@ -13,10 +13,6 @@ Options = TypeVar("Options", bound=ClippedRatioOptions)
 
 
 class Grpo(Method[Options]):
-    def __init__(self, options: Options) -> None:
-        super().__init__(options)
-        self.uses_reference = options.kl_coef > 0
-
     def needs(self, outcome: Outcome) -> Needs:
         skip = self.options.skip_equal_rewards and not self.uses_reference
         trained = [index for index, advantage in enumerate(advantages(outcome.rewards)) if advantage or not skip]

@@ -13,13 +13,7 @@ MAX_LOG_TOP_MASS = -1e-7  # leaves the last bucket some mass, even if the top to
 
 
 class Opsd(Method[OpsdOptions]):
-    uses_hindsight = True
     own_context = True
-
-    def __init__(self, options: OpsdOptions) -> None:
-        super().__init__(options)
-        self.top_k = options.top_k
-        self.teacher_refresh_steps = options.teacher_refresh_steps
 
     def needs(self, outcome: Outcome) -> Needs:
         taught = [index for index, context in enumerate(outcome.contexts) if context is not None]

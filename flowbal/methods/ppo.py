@@ -14,7 +14,6 @@ VALUE_SPEED = 10
 class Ppo(Imitation[PpoOptions]):
     whole_groups = True
     head_reads_last_token = True
-    uses_reference = True
 
     def make_head(self, hidden_size: int) -> nn.Module:
         return StateValue(hidden_size, VALUE_SPEED)

@@ -11,11 +11,6 @@ from flowbal.recipe.methods import RlsdOptions
 
 
 class Rlsd(Grpo[RlsdOptions]):
-    def __init__(self, options: RlsdOptions) -> None:
-        super().__init__(options)
-        self.uses_hindsight = options.lam > 0
-        self.teacher_refresh_steps = options.teacher_refresh_steps
-
     def needs(self, outcome: Outcome) -> Needs:
         guided = [i for i, advantage in enumerate(advantages(outcome.rewards)) if self._guided(outcome, i, advantage)]
         return replace(super().needs(outcome), hindsight=guided)

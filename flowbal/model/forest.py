@@ -1,14 +1,10 @@
 """Token sequences laid out in one row, so that a beginning which several have in common is there once."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from flowbal.records import Tokens
+from flowbal.records import Tokens
 
 ROW_MULTIPLE = 32  # matrix products on a CPU are half again as fast when no tile is left ragged
 
@@ -26,10 +22,13 @@ class Forest:
         self.branches: list[tuple[np.ndarray, int]] = []  # in the row's order: a path, and how many tokens it adds
         previous, path, end = sequences[0][:0], np.arange(0), 0
         for number in sorted(range(len(sequences)), key=lambda number: sequences[number].tobytes()):
-            shared = common_length(previous, previous := sequences[number])
-            added = len(previous) - shared
+            sequence = sequences[number]
+            shared = common_length(previous, sequence)
+            added = len(sequence) - shared
             self.paths[number] = path = np.concatenate([path[:shared], np.arange(end, end + added)])
-            self.branches += [(path, added)] * bool(added)
+            if added:
+                self.branches.append((path, added))
+            previous = sequence
             end += added
         if blanks := -end % ROW_MULTIPLE:
             self.branches.append((np.arange(end, end + blanks), blanks))

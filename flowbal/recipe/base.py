@@ -26,3 +26,7 @@ class MethodOptions(Section):
     name: str
     importance_cap: float | None = Field(default=None, ge=1)
     """Weight the loss by learner probability over sampler probability, cut off at this value."""
+
+    def traits(self) -> dict[str, Any]:
+        """The attributes of `Method` that these options decide. A plan reads them too, without torch."""
+        return {}

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 from ruamel.yaml import YAML, YAMLError
 
-from flowbal.errors import InputError
+from flowbal.errors import InputError, blaming
 from flowbal.recipe.base import Section
 from flowbal.recipe.messages import explain, suggest
 from flowbal.recipe.methods import BUILT_IN
@@ -100,10 +100,8 @@ def _extend(settings: dict[str, Any], folder: Path, children: tuple[Path, ...]) 
     parent = settings.pop("extends", None)
     if parent is None:
         return settings
-    try:
+    with blaming("extends"):
         path = find_recipe(str(parent), folder)
-    except InputError as error:
-        raise InputError(f"extends: {error}") from None
     return _merge(_read(path, children), settings)
 
 

@@ -47,6 +47,13 @@ class FlowBalanceOptions(MethodOptions):
     schedule_steps: int = Field(default=180, ge=2)
     """The step at which `eta_a_final` and `beta_g_final` are reached."""
 
+    def traits(self) -> dict[str, Any]:
+        return {
+            "uses_reference": self.prior == "reference",
+            "uses_hindsight": bool(self.beta_g or self.beta_g_final),
+            "teacher_refresh_steps": self.teacher_refresh_steps,
+        }
+
 
 class ClippedRatioOptions(MethodOptions):
     clip_low: float = Field(default=0.2, ge=0, le=1)
@@ -59,6 +66,9 @@ class ClippedRatioOptions(MethodOptions):
     """The weight of a KL term to the reference; above 0 it costs a reference pass, and no group is skipped."""
     skip_equal_rewards: bool = True
     """Run no pass for a group with equal rewards; its gradient is 0, so only the time changes."""
+
+    def traits(self) -> dict[str, Any]:
+        return {"uses_reference": self.kl_coef > 0}
 
 
 class GrpoOptions(ClippedRatioOptions):
@@ -76,6 +86,9 @@ class RlsdOptions(ClippedRatioOptions):
     teacher_refresh_steps: int = Field(default=20, ge=0)
     """The hindsight weights become the policy's after every this many steps; 0 keeps the initial weights."""
 
+    def traits(self) -> dict[str, Any]:
+        return super().traits() | {"uses_hindsight": self.lam > 0, "teacher_refresh_steps": self.teacher_refresh_steps}
+
 
 class OpsdOptions(MethodOptions):
     name: Literal["opsd"] = "opsd"
@@ -86,6 +99,9 @@ class OpsdOptions(MethodOptions):
     teacher_refresh_steps: int = Field(default=0, ge=0)
     """The hindsight weights become the policy's after every this many steps; 0 keeps the initial weights."""
 
+    def traits(self) -> dict[str, Any]:
+        return {"uses_hindsight": True, "top_k": self.top_k, "teacher_refresh_steps": self.teacher_refresh_steps}
+
 
 class FlowRlOptions(MethodOptions):
     name: Literal["flowrl"] = "flowrl"
@@ -93,6 +109,9 @@ class FlowRlOptions(MethodOptions):
     """The advantage's weight in the energy."""
     weight_clip: float = Field(default=0.2, ge=0, lt=1)
     """A response's weight, its probability now over that before the step, is kept within this distance of 1."""
+
+    def traits(self) -> dict[str, Any]:
+        return {"uses_reference": True}
 
 
 class CustomOptions(MethodOptions):

@@ -222,10 +222,13 @@ class Recipe(Section):
     """Filled in by a run: its folder's format and the packages that made it."""
 
     @property
+    def stepwise(self) -> bool:
+        return isinstance(self.method, StepwiseOptions)
+
+    @property
     def response_tokens(self) -> int:
         """The most in one response; a step-wise method's responses are single steps."""
-        stepwise = isinstance(self.method, StepwiseOptions)
-        return self.task.max_step_tokens if stepwise else self.rollout.max_response_tokens
+        return self.task.max_step_tokens if self.stepwise else self.rollout.max_response_tokens
 
     @model_validator(mode="after")
     def _fits_together(self) -> Self:
@@ -241,7 +244,7 @@ class Recipe(Section):
             )
         if rollout.engine == "embedded" and (rollout.tensor_parallel > 1 or rollout.kv_cache_dtype == "fp8"):
             raise ValueError("rollout.tensor_parallel and rollout.kv_cache_dtype need rollout.engine=vllm")
-        if isinstance(self.method, StepwiseOptions):
+        if self.stepwise:
             if rollout.temperature != 1:
                 raise ValueError("rollout.temperature: a step-wise method learns at 1; see method.temperature")
             if self.reward != "math":

@@ -106,6 +106,9 @@ class PpoOptions(StepwiseOptions):
     def stage(self, step: int) -> str:
         return "sft" if step <= self.sft_steps else self.name
 
+    def traits(self) -> dict[str, Any]:
+        return {"uses_reference": True}
+
 
 class UntrainedOptions(StepwiseOptions):
     """A baseline that only evaluates."""

@@ -1,7 +1,7 @@
 """The embedded sampler's passes: prompts, the next token of every response, and given continuations."""
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,11 +11,9 @@ from flowbal.model.attention import PackedAttention
 from flowbal.model.decoder import Decoder
 from flowbal.model.files import Shape
 from flowbal.model.forest import Forest, common_length
+from flowbal.records import Tokens
 from flowbal.rollout.cache import Cache
 from flowbal.rollout.linears import PackedLinears
-
-if TYPE_CHECKING:
-    from flowbal.records import Tokens
 
 PREFILL_TOKENS = 2048
 SCORED_ROWS = 64
@@ -34,7 +32,7 @@ class Decoding:
         self.cache = Cache(self.shape, self.embedding)
         self.newest: list[int] = []  # for each row, the token after those in the cache
 
-    def add(self, prompts: Sequence["Tokens"]) -> None:
+    def add(self, prompts: Sequence[Tokens]) -> None:
         shelf, distinct = self.cache.prompts, {prompt.tobytes(): prompt[:-1] for prompt in prompts}
         places = {text: place for place, text in enumerate(distinct, len(shelf.lengths))}
         self.cache.owners += [places[prompt.tobytes()] for prompt in prompts]
@@ -66,7 +64,7 @@ class Decoding:
         self.newest.pop()
         self.cache.drop(row)
 
-    def score(self, pairs: Sequence[tuple["Tokens", "Tokens"]]) -> list[np.ndarray]:
+    def score(self, pairs: Sequence[tuple[Tokens, Tokens]]) -> list[np.ndarray]:
         """For each context and continuation, the log-probs of the continuation's tokens."""
         scores: dict[int, np.ndarray] = {}
         for numbers, forest in _forests([np.concatenate(pair)[:-1] for pair in pairs]):
@@ -83,7 +81,7 @@ class Decoding:
         return [scores[number] for number in range(len(pairs))]
 
 
-def _forests(sequences: Sequence["Tokens"]) -> Iterator[tuple[list[int], Forest]]:
+def _forests(sequences: Sequence[Tokens]) -> Iterator[tuple[list[int], Forest]]:
     """The sequences' numbers and their forest, a pass at a time. Those that begin alike share a pass."""
     waiting = sorted((i for i, tokens in enumerate(sequences) if len(tokens)), key=lambda i: sequences[i].tobytes())
     batch, size = list[int](), 0

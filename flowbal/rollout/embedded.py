@@ -16,7 +16,7 @@ from flowbal.recipe.schema import Recipe
 from flowbal.records import Request
 from flowbal.rollout.decoding import Decoding
 from flowbal.rollout.draw import draw
-from flowbal.rollout.worker import Piece
+from flowbal.rollout.worker import Piece, SamplingEngine
 from flowbal.sync.transport import WeightTarget
 
 GATHER_SECONDS = 0.01  # a step's groups come in separate calls, and are best started together
@@ -34,7 +34,7 @@ class Row:
         self.future.set_result(Piece(self.tokens, self.logprobs))
 
 
-class EmbeddedEngine(WeightTarget):
+class EmbeddedEngine(SamplingEngine, WeightTarget):
     def __init__(self, recipe: Recipe, files: ModelFiles, stop_ids: Collection[int], device: str) -> None:
         model = load_model(files.folder, recipe.model.dtype)
         if recipe.model.lora:
@@ -47,9 +47,6 @@ class EmbeddedEngine(WeightTarget):
         self.waiting: list[Row] = []
         self.rows: list[Row] = []
         self.task: asyncio.Task[None] | None = None
-
-    async def start(self) -> None:
-        pass
 
     def generate(self, requests: list[Request]) -> list["asyncio.Future[Piece]"]:
         loop = asyncio.get_running_loop()
@@ -122,12 +119,6 @@ class EmbeddedEngine(WeightTarget):
             row.close()
         self.rows, self.waiting = [], []
         self.decoding.clear()
-
-    async def sleep(self) -> None:
-        pass  # an interruption has freed the cache already
-
-    async def begin_update(self) -> None:
-        pass
 
     async def receive(self, action: str, *arguments: Any) -> None:
         getattr(self, action)(*arguments)

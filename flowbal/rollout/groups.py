@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from flowbal.recipe.schema import Recipe
@@ -13,19 +14,14 @@ from flowbal.tasks.prompts import derive_seed
 from flowbal.tasks.stream import PromptStream
 
 
+@dataclass
 class Rollouts:
-    def __init__(
-        self,
-        recipe: Recipe,
-        stream: PromptStream,
-        samplers: SamplerPool,
-        graders: GraderPool,
-        hindsight: HindsightPrompter | None = None,
-    ) -> None:
-        self.recipe, self.stream, self.samplers = recipe, stream, samplers
-        self.graders, self.hindsight = graders, hindsight
-        self.sampling = Sampling(recipe.rollout.max_response_tokens, recipe.rollout.temperature)
-        self.admitted: dict[int, list[asyncio.Future[Group]]] = {}  # by step, until it has been learned
+    recipe: Recipe
+    stream: PromptStream
+    samplers: SamplerPool
+    graders: GraderPool
+    hindsight: HindsightPrompter | None = None
+    admitted: dict[int, list[asyncio.Future[Group]]] = field(default_factory=dict)  # by step, until it is learned
 
     def admit(self, step: int) -> None:
         """Starts on `step`, and on the later ones that may use today's weights.
@@ -59,8 +55,9 @@ class Rollouts:
         return map(self._grade, groups, self.samplers.sample([self._requests(group) for group in groups]))
 
     def _requests(self, group: Group) -> list[Request]:
+        sampling = Sampling(self.recipe.rollout.max_response_tokens, self.recipe.rollout.temperature)
         return [
-            Request(group.prompt, self.sampling, derive_seed(self.recipe.seed, group.index, sample), group.index)
+            Request(group.prompt, sampling, derive_seed(self.recipe.seed, group.index, sample), group.index)
             for sample in range(self.recipe.rollout.responses_per_prompt)
         ]
 

@@ -67,11 +67,10 @@ class SamplerPool:
         self._count_busy()
         self._paused = paused
 
-    def take_busy_seconds(self) -> float:
-        """The mean replica's time with work in hand, since the last call."""
+    def busy_seconds(self) -> float:
+        """The mean replica's time with work in hand, so far."""
         self._count_busy()
-        seconds, self._busy_seconds = self._busy_seconds, 0.0
-        return seconds / self.replicas
+        return self._busy_seconds / self.replicas
 
     def _count_busy(self) -> None:
         now = asyncio.get_running_loop().time()

@@ -24,12 +24,12 @@ from flowbal.model.files import CPU_CACHE_BYTES, ModelFiles
 from flowbal.model.loading import lora_config
 from flowbal.recipe.schema import Recipe
 from flowbal.records import Limits, Request
-from flowbal.rollout.worker import Piece
+from flowbal.rollout.worker import Piece, SamplingEngine
 
 CPU_BLOCK_TOKENS = 32
 
 
-class VllmEngine:
+class VllmEngine(SamplingEngine):
     def __init__(
         self, recipe: Recipe, files: ModelFiles, limits: Limits, stop_ids: Collection[int], device: str, shared: bool
     ) -> None:

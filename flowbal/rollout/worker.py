@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -21,14 +21,16 @@ class Piece:
     logprobs: Sequence[float]
 
 
-class SamplingEngine(Protocol):
+class SamplingEngine:
     """Tokens in, tokens out. A piece ends with a stop token, at the length limit, or at an interruption.
 
     A given continuation comes back whole or not at all.
     """
 
+    def generate(self, requests: list[Request]) -> list["asyncio.Future[Piece]"]:
+        raise NotImplementedError
+
     async def start(self) -> None: ...
-    def generate(self, requests: list[Request]) -> list["asyncio.Future[Piece]"]: ...
     async def interrupt(self) -> None: ...
     async def sleep(self) -> None: ...
     async def begin_update(self) -> None: ...

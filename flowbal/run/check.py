@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-from flowbal.errors import InputError, RunError
+from flowbal.errors import InputError, RunError, blaming
 from flowbal.recipe.loader import RecipeLike, load_recipe
 from flowbal.recipe.schema import Recipe
 from flowbal.records import Group, Request, Response, Sampling, Trajectory
@@ -38,11 +38,9 @@ def check(recipe: RecipeLike, *overrides: str) -> dict[str, str]:
     settings.learner.lr = max(settings.learner.lr, 1e-4 if settings.model.lora else 1e-5)
     settings.learner.warmup_steps, settings.learner.updates_per_step, settings.profile_step = 0, 1, None
     inputs, output = read_inputs(settings), Path(settings.output_dir)
-    try:
+    with blaming("output_dir: cannot make a folder beside it", OSError):
         output.parent.mkdir(parents=True, exist_ok=True)
         settings.output_dir = tempfile.mkdtemp(prefix=f"{output.name}-check-", dir=output.parent)
-    except OSError as error:
-        raise InputError(f"output_dir: cannot make a folder beside it: {error}") from None
     with connect(settings) as connection:
         test = SelfTest(settings, inputs, connection)
         try:
@@ -155,17 +153,14 @@ class SelfTest:
         return groups
 
     async def _generate(self, requests: list[list[Request]]) -> list[list[Response]]:
-        futures = self.fleet.pool.sample(requests)
-        async for _ in self.fleet.finished(futures):
-            pass
-        return [future.result() for future in futures]
+        return await self.fleet.wait_for(self.fleet.pool.sample(requests))
 
     async def _learn(self, groups: list[Group]) -> dict[str, float]:
         self.step += 1
         if self.fleet.layout.shared:
-            await self.fleet.make_way()
+            await self.fleet.sleep_samplers()
         await self.fleet.feed(self.step, groups)
-        metrics = await self.fleet.on_learners("finish")
+        metrics = await self.fleet.learn()
         _expect(not metrics["learner/skipped_updates"], "the gradient is not finite")
         return metrics
 

@@ -14,18 +14,10 @@ from flowbal.errors import InputError
 from flowbal.recipe.loader import dump_recipe, load_recipe
 from flowbal.recipe.schema import Recipe
 from flowbal.records import Group, Problem, Response, Trajectory
-from flowbal.storage import remove_folder, whole_folder
+from flowbal.storage import by_step, remove_folder, step_name, whole_folder
 
 FORMAT = 1
 FINGERPRINTED = {"model.name": "weights", "data.train": "problems"}
-
-
-def step_name(step: int) -> str:
-    return f"step-{step:06}"
-
-
-def step_of(path: Path) -> int:
-    return int(path.stem.removeprefix("step-"))
 
 
 @dataclass(frozen=True)
@@ -90,7 +82,7 @@ class Checkpoints:
             remove_folder(old)
 
     def _paths(self) -> list[Path]:
-        return sorted((path for path in self.path.glob("step-*") if path.name[5:].isdigit()), key=step_of)
+        return list(by_step(self.path).values())
 
 
 def _group(row: dict[str, Any]) -> Group:

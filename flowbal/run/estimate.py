@@ -6,7 +6,7 @@ from flowbal.model.files import CPU_CACHE_BYTES, Shape
 from flowbal.recipe.schema import Recipe
 from flowbal.records import Limits
 from flowbal.run.hardware import Hardware
-from flowbal.run.layout import lay_out, settle
+from flowbal.run.layout import lay_out, resolve_auto
 
 CONTEXT_BYTES = 1.5e9  # CUDA's and NCCL's own, in a learner
 VLLM_WORKING_BYTES = 3e9  # activations, logits and CUDA graphs
@@ -20,7 +20,7 @@ class Estimate:
 
     def __init__(self, recipe: Recipe, shape: Shape, limits: Limits, hardware: Hardware) -> None:
         self.layout = lay_out(recipe, hardware.gpus, recipe.cluster.address is None, recipe.learner.workers)
-        self.recipe = settle(recipe, self.layout.device)
+        self.recipe = resolve_auto(recipe, self.layout.device)
         self.shape, self.limits, self.hardware = shape, limits, hardware
         self.footprint = Footprint(self.recipe, shape, self.layout.device)
         self.on_gpus = self.layout.device == "cuda"
@@ -114,7 +114,7 @@ class Estimate:
         traits, option = self.footprint.traits, recipe.method.model_dump().get
         skips = (option("skip_equal_rewards") and not option("kl_coef")) or option("without_context") == "mask"
         share = MIXED_SHARE if skips else 1
-        training = share * (3 - self.footprint.lora + self.budget.recompute_layers / shape.layers)
+        training = share * ((2 if self.footprint.lora else 3) + self.budget.recompute_layers / shape.layers)
         old = recipe.learner.recompute_old or option("rho", 1) < 1
         scoring = share * (traits.uses_reference + old) + traits.uses_hindsight * (1 if traits.top_k else MIXED_SHARE)
         seconds_a_pass = forward / (recipe.learner.workers * flop_rate)

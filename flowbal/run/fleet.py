@@ -15,7 +15,7 @@ from flowbal.recipe.schema import Recipe
 from flowbal.records import Group, Limits
 from flowbal.rollout.pool import SamplerPool
 from flowbal.run.cluster import Connection
-from flowbal.run.layout import lay_out, settle
+from flowbal.run.layout import lay_out, resolve_auto
 from flowbal.run.placement import Placement, worker_files
 from flowbal.run.remote import Worker
 from flowbal.run.watch import Stopped, Watch
@@ -30,7 +30,7 @@ class Fleet:
         self, recipe: Recipe, files: ModelFiles, limits: Limits, connection: Connection, watch: Watch, learners: int
     ) -> None:
         self.layout = lay_out(recipe, connection.gpus, connection.private_folder is not None, learners)
-        self.recipe = recipe = settle(recipe, self.layout.device)
+        self.recipe = recipe = resolve_auto(recipe, self.layout.device)
         self.files, self.limits, self.connection, self.watch = files, limits, connection, watch
         self.pool = SamplerPool(recipe.rollout.workers, recipe.rollout.max_sequences, recipe.deterministic)
         self.learners: list[Worker] = []
@@ -76,16 +76,25 @@ class Fleet:
             if self.stop.done():
                 raise Stopped
             if self.pool.fault.done():
-                await self._mend(self._nothing)
+                await self._replace_samplers()
             arrival.clear()
             wave, done[:] = done[:], []
             pending -= len(wave)
             if wave:
                 yield [future.result() for future in wave]
 
+    async def wait_for(self, futures: Sequence["asyncio.Future[T]"]) -> list[T]:
+        async for _ in self.finished(futures):
+            pass
+        return [future.result() for future in futures]
+
     async def feed(self, step: int, groups: Sequence[Group]) -> None:
         without_text = [replace(g, responses=[replace(r, text="") for r in g.responses]) for g in groups]
         await self.on_learners("feed", step, ray.put(without_text))
+
+    async def learn(self) -> dict[str, float]:
+        """Ends the step that has been fed, and returns its metrics."""
+        return await self.on_learners("finish")
 
     async def on_learners(self, method: str, *arguments: Any) -> Any:
         """Returns rank 0's result."""
@@ -95,15 +104,15 @@ class Fleet:
         self.learners_sound = True
         return results[0]
 
-    async def make_way(self) -> None:
+    async def sleep_samplers(self) -> None:
         """Samplers hand their devices to the learners, until the next `publish`."""
         self.pool.set_paused(True)
-        await self._mend(self._sleep)
+        await self._with_recovery(self._sleep)
 
     async def publish(self, version: int) -> None:
         self.version = version
         self.pool.set_paused(True)
-        await self._mend(self._publish)
+        await self._with_recovery(self._publish)
         self.pool.set_paused(False)
 
     async def _start(self, checkpoint: Path | None) -> None:
@@ -152,31 +161,29 @@ class Fleet:
     async def _publish(self) -> None:
         if self.layout.shared and self.learners:  # a new sampler has filled its GPU, and the transfer needs room
             await self._sleep()
-        if self.learners:
-            await self.sync.publish(self._samplers(), self.version)
-        else:
-            await asyncio.gather(*(sampler.begin_update() for sampler in self._samplers()))
-            await asyncio.gather(*(sampler.finish_update(0, self.adapter) for sampler in self._samplers()))
+        await self.sync.publish(self._samplers(), self.version, self.adapter)
 
-    async def _mend(self, action: Callable[[], Awaitable[Any]]) -> None:
+    async def _with_recovery(self, action: Callable[[], Awaitable[Any]]) -> None:
         """Does `action` with a full set of samplers that have the current weights."""
         while True:
             if self.pool.fault.done():
-                self.watch.report(self.pool.fault.result())
-                if self.recipe.deterministic:  # the sync would cut the others' responses at a chance moment
-                    self._discharge_all(self.pool.fault.result())
-                for worker in self.placement.workers:
-                    if worker.role == "sampler" and worker not in self.pool.load:
-                        worker.kill()
-                # A fault in here is not caught: it restarts the whole fleet.
-                await self._unless_stopped(self._start_samplers())
-                await self._in_time(self._connect(), starting=True)
-                await self._in_time(self._publish(), starting=True)
+                await self._replace_samplers()
             try:
-                await self._in_time(action())
-                return
+                return await self._in_time(action())
             except SamplerFault as fault:
                 self._discharge_all(fault)  # the others may be stuck half way through a broadcast
+
+    async def _replace_samplers(self) -> None:
+        """A fault in here is not caught: it restarts the whole fleet."""
+        self.watch.report(self.pool.fault.result())
+        if self.recipe.deterministic:  # the sync would cut the others' responses at a chance moment
+            self._discharge_all(self.pool.fault.result())
+        for worker in self.placement.workers:
+            if worker.role == "sampler" and worker not in self.pool.load:
+                worker.kill()
+        await self._unless_stopped(self._start_samplers())
+        await self._in_time(self._connect(), starting=True)
+        await self._in_time(self._publish(), starting=True)
 
     def _discharge_all(self, fault: SamplerFault) -> None:
         for sampler in list(self.pool.load):
@@ -192,9 +199,6 @@ class Fleet:
 
     async def _sleep(self) -> None:
         await asyncio.gather(*(sampler.pause(True) for sampler in self._samplers()))
-
-    async def _nothing(self) -> None:
-        pass
 
     async def _host_store(self) -> str:
         return await self.learners[0].host_store(self.connection.private_folder or self.learners[0].address)

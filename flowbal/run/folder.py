@@ -1,6 +1,7 @@
 """A run's folder: who may write it, which recipe it belongs to, and its metrics and samples."""
 
 import json
+import logging
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -16,8 +17,10 @@ from flowbal.recipe.changes import harmful_changes
 from flowbal.recipe.loader import dump_recipe, load_recipe
 from flowbal.recipe.schema import Recipe
 from flowbal.records import Group
-from flowbal.run.checkpoints import Checkpoints, step_name, step_of
-from flowbal.storage import flush_to_disk, remove_folder, write_whole
+from flowbal.run.checkpoints import Checkpoints
+from flowbal.storage import by_step, flush_to_disk, remove_folder, step_name, write_whole
+
+log = logging.getLogger(__name__)
 
 FORMAT = "1"
 PACKAGES = ("flowbal", "torch", "transformers", "vllm", "deepspeed", "ray", "peft")
@@ -73,6 +76,9 @@ class RunFolder:
                     f"output_dir: {self.path} holds a run with other settings: {'; '.join(changes)}. "
                     "Choose another output_dir, or remove that folder"
                 )
+            scheduled = recipe.learner.final_lr is not None or recipe.method.name == "for"
+            if newest and scheduled and newest.step < recipe.steps != earlier.steps:
+                log.warning("steps has changed, and schedules span the whole run: their values jump at this step")
             if newest and newest.step > recipe.steps:
                 raise InputError(f"steps: {self.path} has already trained {newest.step} steps")
         if self.model.exists() and not (newest and (self.model / MODEL_MARK).is_file()):
@@ -94,12 +100,10 @@ class RunFolder:
         """Forgets what came after a checkpoint, or everything, since it is about to happen again."""
         last = -1 if step is None else step
         self._rewrite([row for row in self.metrics() if row["step"] <= last])
-        for path in self.path.glob("samples/step-*.jsonl"):
-            if step_of(path) > last:
-                path.unlink()
-        for path in self.path.glob("eval/step-*"):
-            if step_of(path) > last:
-                remove_folder(path)
+        for kind, remove in (("samples", Path.unlink), ("eval", remove_folder)):
+            for number, path in by_step(self.path / kind).items():
+                if number > last:
+                    remove(path)
 
     def append_metrics(self, row: dict[str, Any]) -> None:
         with self.metrics_path.open("a") as file:

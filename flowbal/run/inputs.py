@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from flowbal.errors import InputError
 from flowbal.evaluation.runner import EvalSet
@@ -11,20 +10,20 @@ from flowbal.evaluation.walks import Walking
 from flowbal.model.files import ModelFiles, check_model_name, find_model
 from flowbal.recipe.data import Source
 from flowbal.recipe.schema import Recipe
-from flowbal.recipe.steps import StepwiseOptions
-from flowbal.records import Limits, Sampling
+from flowbal.recipe.steps import Task
+from flowbal.records import Limits, Sampling, Tokens
 from flowbal.rollout.steps.walker import Walker
 from flowbal.storage import user_path
 from flowbal.tasks.data import ProblemSet, check_source, is_named, load_problems, without_overlap
-from flowbal.tasks.grading.rewards import check_reward
+from flowbal.tasks.grading.rewards import BUILT_IN, check_reward
 from flowbal.tasks.prompts import Prompter
 from flowbal.tasks.steps import Environment
+from flowbal.tasks.steps.prontoqa import PrOntoQA
 from flowbal.tasks.stream import PromptStream
 
-if TYPE_CHECKING:
-    from flowbal.records import Tokens
-
 log = logging.getLogger(__name__)
+
+LATER_STEPS_TOKENS = 512
 
 
 @dataclass(frozen=True)
@@ -70,7 +69,7 @@ def read_inputs(recipe: Recipe) -> Inputs:
     if not recipe.steps and not (recipe.eval.every and recipe.eval.data):
         raise InputError(f"eval: method {recipe.method.name} trains nothing, so it needs eval.data and eval.every")
     held_out = read_eval_sets(recipe.eval.data, recipe.reward)  # even with evaluation off, they are not trained on
-    training = load_problems(recipe.data.train, "train", need_answer=":" not in recipe.reward)
+    training = load_problems(recipe.data.train, "train", need_answer=recipe.reward in BUILT_IN)
     if recipe.steps:
         training = without_overlap(training, held_out)
         log.info("train %s", training.summary())
@@ -78,7 +77,9 @@ def read_inputs(recipe: Recipe) -> Inputs:
     prompter = Prompter(files, recipe.model.thinking)
 
     prompts = first_prompts(training, recipe, prompter)
-    fitting = [i for i, prompt in enumerate(prompts) if len(prompt) <= rollout.max_prompt_tokens]
+    if recipe.stepwise and recipe.steps:
+        _check_has_reference(recipe, Walker(training.problems[0], recipe).task)
+    fitting = [i for i, prompt in enumerate(prompts) if len(prompt) <= rollout.max_prompt_tokens or not recipe.steps]
     if not fitting:
         raise InputError(f"rollout.max_prompt_tokens: no training prompt fits in {rollout.max_prompt_tokens} tokens")
     if len(fitting) < len(prompts):
@@ -100,9 +101,9 @@ def read_inputs(recipe: Recipe) -> Inputs:
     )
 
 
-def first_prompts(found: ProblemSet, recipe: Recipe, prompter: Prompter) -> list["Tokens"]:
+def first_prompts(found: ProblemSet, recipe: Recipe, prompter: Prompter) -> list[Tokens]:
     """Each problem's prompt; for a step-wise method, that of its first step."""
-    if not isinstance(recipe.method, StepwiseOptions):
+    if not recipe.stepwise:
         return prompter.prompts(found.problems)
     if not found.problems[0].environment:
         raise InputError(f"method.name: {recipe.method.name} needs a step-wise task, which {found.name} is not")
@@ -110,17 +111,23 @@ def first_prompts(found: ProblemSet, recipe: Recipe, prompter: Prompter) -> list
     task, kind = walkers[0].task, type(walkers[0].environment)
     if task.transitions == "predicted" and kind.imagine is Environment.imagine:
         raise InputError(f"task.transitions: the states of {kind.__name__} cannot be predicted")
+    reward_options = task.reference_weight or task.progress_reward or task.failure_reward
+    if reward_options and kind is PrOntoQA:
+        raise InputError("task: PrOntoQA's reward has no reference_weight, progress_reward or failure_reward")
+    return [prompter.plain(walker.prompts.action(walker.start)) for walker in walkers]
+
+
+def _check_has_reference(recipe: Recipe, task: Task) -> None:
     asks_reference = task.transitions == "predicted" or (task.reference_weight and recipe.method.name == "for")
-    if recipe.steps and asks_reference and not recipe.model.lora:
+    if asks_reference and not recipe.model.lora:
         raise InputError(
             "model.lora: required, since samplers get the untrained model by switching the adapter off; "
             "or else set task.reference_weight=0 and task.transitions=exact"
         )
-    return [prompter.plain(walker.prompts.action(walker.start)) for walker in walkers]
 
 
 def read_eval_sets(sources: Sequence[Source], reward: str) -> list[ProblemSet]:
-    sets = [load_problems(source, "eval", need_answer=":" not in reward) for source in sources]
+    sets = [load_problems(source, "eval", need_answer=reward in BUILT_IN) for source in sources]
     names = [found.name for found in sets]
     for found in sets:
         if names.count(found.name) > 1:
@@ -133,21 +140,21 @@ def make_eval_set(
     found: ProblemSet, prompter: Prompter, files: ModelFiles, recipe: Recipe, attempts: int, default_tokens: int
 ) -> EvalSet:
     prompts, settings = first_prompts(found, recipe, prompter), recipe.eval
-    stepwise, longest = isinstance(recipe.method, StepwiseOptions), _longest_prompt(prompts, recipe, files)
-    tokens = recipe.response_tokens if stepwise else settings.max_response_tokens or default_tokens
+    longest = _longest_prompt(prompts, recipe, files)
+    tokens = recipe.response_tokens if recipe.stepwise else settings.max_response_tokens or default_tokens
     _check_fits(files, longest, tokens, "eval.max_response_tokens")
     sampling = Sampling(tokens, settings.temperature, settings.top_p, settings.top_k)
-    walking = Walking(recipe, prompter, longest + tokens) if stepwise else None
+    walking = Walking(recipe, prompter, longest + tokens) if recipe.stepwise else None
     return EvalSet(found.name, found.problems, prompts, attempts, sampling, longest + tokens, walking)
 
 
-def _longest_prompt(prompts: list["Tokens"], recipe: Recipe, files: ModelFiles) -> int:
-    if not isinstance(recipe.method, StepwiseOptions):
-        return max(map(len, prompts))
-    # Later steps' prompts are not known yet, so there is room for all that the recipe allows.
-    return max(
-        min(recipe.rollout.max_prompt_tokens, files.shape.positions - recipe.response_tokens), *map(len, prompts)
-    )
+def _longest_prompt(prompts: list[Tokens], recipe: Recipe, files: ModelFiles) -> int:
+    longest = max(map(len, prompts))
+    if not recipe.stepwise:
+        return longest
+    # Later steps' prompts are not known yet, so they get room to grow.
+    room = max(recipe.rollout.max_prompt_tokens, longest + LATER_STEPS_TOKENS)
+    return max(longest + 1, min(room, files.shape.positions - recipe.response_tokens))
 
 
 def _check_fits(files: ModelFiles, prompt_tokens: int, response_tokens: int, key: str) -> None:

@@ -58,7 +58,7 @@ def lay_out(recipe: Recipe, gpus: int, one_machine: bool, learners: int) -> Layo
     )
 
 
-def settle(recipe: Recipe, device: str) -> Recipe:
+def resolve_auto(recipe: Recipe, device: str) -> Recipe:
     """The recipe with its `auto` engine and type decided."""
     recipe = recipe.model_copy(deep=True)
     if recipe.rollout.engine == "auto":

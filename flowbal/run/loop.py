@@ -55,15 +55,15 @@ class Loop:
             raise
 
     async def step(self, step: int) -> None:
-        fleet, timed, groups = self.fleet, Stopwatch(), []
-        fleet.pool.take_busy_seconds()
+        fleet, groups = self.fleet, []
+        timed = Stopwatch(fleet.pool.busy_seconds)
         self.rollouts.admit(step)
         async for wave in self.waves(step):
             with timed("learn"):
                 await fleet.feed(step, wave)
             groups += wave
         with timed("learn"):
-            learned = await fleet.on_learners("finish")
+            learned = await fleet.learn()
         self.trained = step
         self.rollouts.learned(step)
         try:
@@ -83,7 +83,7 @@ class Loop:
                 yield wave
         if not streaming:
             if fleet.layout.shared:
-                await fleet.make_way()
+                await fleet.sleep_samplers()
             yield [future.result() for future in admitted[step]]
 
     def record(self, groups: list[Group], learned: dict[str, float], timed: Stopwatch) -> None:
@@ -91,7 +91,7 @@ class Loop:
         self.fleet.watch.progress(step)
         metrics = rollout_metrics(step, groups) | learned
         metrics |= {"faults/workers": self.fleet.watch.total_faults, "faults/grading_timeouts": graders.timeouts}
-        metrics |= timed.metrics(self.fleet.pool.take_busy_seconds(), metrics["response/tokens"])
+        metrics |= timed.metrics(metrics["response/tokens"])
         samples = self.folder.write_samples(step, groups)
         self.folder.append_metrics({"step": step} | metrics)
         self.dashboard.log(step, metrics, samples)
@@ -119,8 +119,7 @@ class Loop:
             return
         seeds, pool, graders = [self.recipe.seed], self.fleet.pool, self.rollouts.graders
         started = [future for own in evals for future in start_evaluation(own, seeds, folder, pool, graders)]
-        async for _ in self.fleet.finished(started):
-            pass
+        await self.fleet.wait_for(started)
         metrics = eval_metrics({own.name: summarize(read_results(own.path(folder))) for own in evals})
         self.folder.amend_metrics(step, metrics)
         self.dashboard.log(step, metrics)

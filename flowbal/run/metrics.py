@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from statistics import fmean
 
@@ -11,7 +11,8 @@ from flowbal.records import Group
 
 
 class Stopwatch:
-    def __init__(self) -> None:
+    def __init__(self, sampler_seconds: Callable[[], float]) -> None:
+        self.sampler_seconds, self.sampler_started = sampler_seconds, sampler_seconds()
         self.now = asyncio.get_running_loop().time
         self.started = self.now()
         self.seconds: dict[str, float] = defaultdict(float)
@@ -22,14 +23,14 @@ class Stopwatch:
         yield
         self.seconds[part] += self.now() - start
 
-    def metrics(self, sampler_busy_seconds: float, tokens: float) -> dict[str, float]:
+    def metrics(self, tokens: float) -> dict[str, float]:
         total = self.now() - self.started
         return {
             "time/step": total,
             "time/wait": total - sum(self.seconds.values()),  # for samplers and graders
             **{f"time/{part}": seconds for part, seconds in self.seconds.items()},
             "time/tokens_per_second": tokens / total,
-            "idle/samplers": max(0.0, 1 - sampler_busy_seconds / total),
+            "idle/samplers": max(0.0, 1 - (self.sampler_seconds() - self.sampler_started) / total),
             "idle/learners": 1 - self.seconds["learn"] / total,
         }
 

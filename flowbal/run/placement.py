@@ -46,15 +46,10 @@ def worker_files(recipe: Recipe, files: ModelFiles) -> dict[Path, str]:
 
 class Placement:
     def __init__(
-        self,
-        layout: Layout,
-        connection: Connection,
-        timeout_seconds: float,
-        logs: Path,
-        files: Mapping[Path, str] | None = None,
+        self, layout: Layout, connection: Connection, timeout_seconds: float, logs: Path, files: Mapping[Path, str]
     ) -> None:
         self.layout, self.connection, self.timeout_seconds, self.logs = layout, connection, timeout_seconds, logs
-        self.files = dict(files or {})
+        self.files = dict(files)
         self.workers: list[Worker] = []
         self.group = placement_group(layout.bundles, strategy="PACK")
 

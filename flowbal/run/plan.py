@@ -9,7 +9,6 @@ from flowbal.errors import InputError
 from flowbal.model.files import Shape, find_model
 from flowbal.recipe.loader import RecipeLike, dump_recipe, load_recipe
 from flowbal.recipe.schema import Recipe
-from flowbal.recipe.steps import StepwiseOptions
 from flowbal.records import Limits
 from flowbal.run.estimate import BANDWIDTH_SHARE, FLOP_SHARE, MIXED_SHARE, PROMPT_TOKENS, Estimate
 from flowbal.run.hardware import GPUS, Hardware, find_hardware
@@ -75,7 +74,7 @@ class Plan:
         sections = {"Recipe": dump_recipe(self.estimate.recipe).splitlines(), "Placement": self._placement()}
         sections |= {"Batch": self._batch(), "Memory": self._memory()}
         # A step-wise method's time depends on how its environment branches.
-        if not self.estimate.problems and not isinstance(self.estimate.recipe.method, StepwiseOptions):
+        if not self.estimate.problems and not self.estimate.recipe.stepwise:
             sections["Step time (an estimate)"] = self._time()
         return "\n\n".join("\n  ".join([title, *lines]) for title, lines in sections.items())
 
@@ -153,7 +152,7 @@ class Plan:
         hindsight = f", {limits.hindsight_tokens + response:,} with hindsight"
         yield (
             f"longest sequence: {limits.prompt_tokens + response:,} tokens trained, {limits.sampler_tokens:,} sampled"
-            + self.estimate.footprint.traits.uses_hindsight * hindsight
+            + (hindsight if self.estimate.footprint.traits.uses_hindsight else "")
         )
         yield (
             f"a training pass: about {budget.training_tokens:,} tokens, "

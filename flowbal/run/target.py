@@ -12,10 +12,10 @@ from flowbal.errors import InputError
 from flowbal.model.files import ModelFiles, find_model, fingerprint
 from flowbal.recipe.loader import load_recipe
 from flowbal.recipe.schema import Recipe
-from flowbal.run.checkpoints import Checkpoint, step_name
+from flowbal.run.checkpoints import Checkpoint
 from flowbal.run.export import exported_step, find_checkpoint, write_model
 from flowbal.run.folder import RunFolder
-from flowbal.storage import user_path
+from flowbal.storage import step_name, user_path
 
 ADAPTER_FILE = "adapter_model.safetensors"
 PLAIN_LORA_LACKS = ("use_dora", "use_rslora", "modules_to_save", "rank_pattern", "alpha_pattern")

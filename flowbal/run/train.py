@@ -7,7 +7,6 @@ from typing import Any
 from flowbal.errors import RunError
 from flowbal.recipe.loader import RecipeLike, load_recipe
 from flowbal.recipe.schema import Recipe
-from flowbal.recipe.steps import StepwiseOptions
 from flowbal.run.export import exported_step, write_model
 from flowbal.run.folder import RunFolder, locked
 from flowbal.run.inputs import pin_files, read_inputs
@@ -62,6 +61,7 @@ def _train(recipe: Recipe, folder: RunFolder) -> None:
 
         # Ray takes a second to import, which a bad recipe should not have to wait for.
         from flowbal.rollout.groups import Rollouts
+        from flowbal.rollout.steps.exploring import Memory
         from flowbal.rollout.steps.groups import StepRollouts
         from flowbal.run.cluster import connect
         from flowbal.run.dashboard import Dashboard
@@ -70,11 +70,14 @@ def _train(recipe: Recipe, folder: RunFolder) -> None:
         from flowbal.tasks.hindsight import HindsightPrompter
 
         def make_rollouts(fleet: Fleet, memory: dict[str, Any]) -> Rollouts:
-            common, limits = (recipe, inputs.stream, fleet.pool, graders), inputs.limits
-            if isinstance(recipe.method, StepwiseOptions):
-                return StepRollouts(*common, prompter=inputs.prompter, max_tokens=limits.sampler_tokens, memory=memory)
-            teacher = inputs.prompter, recipe.hindsight, limits.hindsight_tokens, fleet.traits["own_context"]
-            return Rollouts(*common, HindsightPrompter(*teacher) if fleet.traits["uses_hindsight"] else None)
+            stream, prompter, limits = inputs.stream, inputs.prompter, inputs.limits
+            if recipe.stepwise:
+                extras: dict[str, Any] = {"prompter": prompter, "max_tokens": limits.sampler_tokens}
+                return StepRollouts(recipe, stream, fleet.pool, graders, found=Memory(**memory), **extras)
+            teacher = HindsightPrompter(
+                prompter, recipe.hindsight, limits.hindsight_tokens, fleet.traits["own_context"]
+            )
+            return Rollouts(recipe, stream, fleet.pool, graders, teacher if fleet.traits["uses_hindsight"] else None)
 
         async def attempt() -> None:
             await graders.ready()

@@ -34,10 +34,10 @@ class WeightSync:
             *(s.receive("sync_connect", layout, self.dtype, route) for s, route in zip(samplers, routes, strict=True)),
         )
 
-    async def publish(self, samplers: Sequence[Any], version: int) -> None:
+    async def publish(self, samplers: Sequence[Any], version: int, adapter: bytes | None = None) -> None:
+        """Without learners, the samplers keep the weights that they loaded, and get `adapter`."""
         await asyncio.gather(*(sampler.begin_update() for sampler in samplers))
-        adapter = None
-        if self.lora:
+        if self.lora and self.learners:
             adapter = (await asyncio.gather(*(learner.adapter() for learner in self.learners)))[0]
         for tick in range(self.ticks):
             results = await asyncio.gather(

@@ -12,7 +12,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, Literal
 
-from flowbal.errors import InputError
+from flowbal.errors import InputError, blaming
 from flowbal.recipe.data import Source
 from flowbal.records import Problem
 from flowbal.storage import user_path
@@ -30,11 +30,12 @@ Role = Literal["train", "eval"]
 DEFAULT_INSTRUCTION = "Please reason step by step, and put your final answer within \\boxed{}."
 DEFAULT_SPLITS = {"train": ("train",), "eval": ("test", "validation", "val", "dev", "eval")}
 SAMPLE_ROWS = 1000  # the columns are found from these
+RECOGNISED_ROWS = 20  # a step-wise file is known by any of these
 
 
 @dataclass(frozen=True)
 class ProblemSet:
-    """Each of `rows` is a problem, a repeat, unusable, beyond the limit or in the overlap."""
+    """Each of `rows` is a problem, a repeat, unusable, beyond the limit, of another split or in the overlap."""
 
     name: str  # safe as a file name and in a metric's key
     problems: list[Problem]
@@ -43,6 +44,7 @@ class ProblemSet:
     unusable: dict[str, int] = field(default_factory=dict)  # rows by reason
     columns: dict[str, str] = field(default_factory=dict)  # the column that each field was read from
     beyond_limit: int = 0
+    other_splits: int = 0  # of a step-wise file
     overlap: dict[str, int] = field(default_factory=dict)  # problems dropped, by the evaluation set that has them
 
     def summary(self) -> str:
@@ -50,6 +52,7 @@ class ProblemSet:
             "repeats merged": self.repeats,
             **{f"unusable ({reason})": count for reason, count in self.unusable.items()},
             "beyond max_problems": self.beyond_limit,
+            "in other splits (`split: all` takes them too)": self.other_splits,
             **{f"dropped as also in {name}": count for name, count in self.overlap.items()},
         }
         parts = [f"{self.name}: {len(self.problems):,} problems from {self.rows:,} rows"]
@@ -62,10 +65,8 @@ class ProblemSet:
 def check_source(source: Source | str | Path, key: str) -> None:
     """Fails at once, naming the recipe's `key`, if the source can only be a file and is not one."""
     where = _as_source(source).source
-    try:
+    with blaming(f"{key}: {printable(where)}"):
         _check_exists(where)
-    except InputError as error:
-        raise InputError(f"{key}: {printable(where)}: {error}") from None
 
 
 def is_named(where: str) -> bool:
@@ -79,13 +80,12 @@ def load_problems(source: Source | str | Path, role: Role | None = None, *, need
     Without one, that is the training split; but a step-wise file, whose splits are only a convention, is read whole.
     """
     source = _as_source(source)
-    try:
+    with blaming(printable(source.source)):
         _check_exists(source.source)
-        return _load(source, role, need_answer)
-    except InputError as error:
-        raise InputError(f"{printable(source.source)}: {error}") from None
-    except RecursionError:
-        raise InputError(f"{printable(source.source)}: its values are nested too deeply") from None
+        try:
+            return _load(source, role, need_answer)
+        except RecursionError:
+            raise InputError("its values are nested too deeply") from None
 
 
 def without_overlap(train: ProblemSet, evals: list[ProblemSet]) -> ProblemSet:
@@ -130,7 +130,7 @@ def _load(source: Source, role: Role | None, need_answer: bool) -> ProblemSet:
     named = source.columns.model_dump(exclude_none=True)
     rows, instruction = _open(source, role or "train", [*named.values(), *STEP_COLUMNS], stepwise=not named)
     sample = list(islice(rows, SAMPLE_ROWS))
-    if sample and not named and (found := recognise(sample[0])):
+    if sample and not named and (found := next(filter(None, map(recognise, sample[:RECOGNISED_ROWS])), None)):
         if source.subset and found[0] != "game24" and not is_hub_id(source.source):
             raise InputError("this file has no subsets")
         return _load_steps(source, role, found[0], list(found[1]([*sample, *rows], source)))
@@ -160,7 +160,10 @@ def _load_steps(source: Source, role: Role | None, environment: str, entries: li
     chosen = choose_split(entries, source.split, {"train": ["train"], "eval": ["test", "ood"]}.get(role or "", []))
     problems, unusable = make_problems(environment, chosen[: source.max_problems], source.instruction)
     left = len(chosen) - len(problems) - unusable.total()
-    loaded = ProblemSet(_name(source), problems, len(chosen), unusable=dict(unusable), beyond_limit=left)
+    others = len(entries) - len(chosen)
+    loaded = ProblemSet(
+        _name(source), problems, len(entries), unusable=dict(unusable), beyond_limit=left, other_splits=others
+    )
     if not problems:
         raise InputError(f"no usable rows ({loaded.summary()})")
     return loaded

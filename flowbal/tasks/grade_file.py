@@ -4,10 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from pydantic import ValidationError
-
 from flowbal.errors import InputError
-from flowbal.recipe.messages import explain
+from flowbal.recipe.loader import validate
 from flowbal.recipe.schema import Grading
 from flowbal.records import SUCCESS_REWARD, Problem
 from flowbal.tasks.cells import Row, cell_text, name_key, printable, unpacked
@@ -39,10 +37,7 @@ def grade(
 ) -> list[Verdict]:
     """One verdict for each row, in order. Needs no event loop, and so also works inside one."""
     settings = {"timeout_seconds": timeout_seconds, "workers": workers}
-    try:
-        pool = GraderPool(reward, Grading.model_validate({k: v for k, v in settings.items() if v is not None}))
-    except ValidationError as error:
-        raise InputError(explain(error, Grading)) from None
+    pool = GraderPool(reward, validate(Grading, {key: value for key, value in settings.items() if value is not None}))
     rows = read_rows(file)
     need_answer = reward in BUILT_IN
     responses = _column(rows, [response_column] if response_column else RESPONSE_NAMES)

@@ -1,16 +1,10 @@
 """Chooses what the teacher is shown for each response, and builds the teacher's prompts. Only learners see them."""
 
-from __future__ import annotations
-
 import re
-from typing import TYPE_CHECKING
 
 from flowbal.recipe.schema import Hindsight
-from flowbal.records import Group, Problem
+from flowbal.records import Group, Problem, Tokens
 from flowbal.tasks.prompts import Prompter
-
-if TYPE_CHECKING:
-    from flowbal.records import Tokens
 
 GAP = "\n[...]\n"
 

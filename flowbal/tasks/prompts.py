@@ -1,19 +1,13 @@
 """From problems to token ids, through the model's own chat template. Training and evaluation share it."""
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from flowbal.errors import InputError
+from flowbal.errors import InputError, blaming
 from flowbal.model.files import ModelFiles
-from flowbal.records import Problem
-
-if TYPE_CHECKING:
-    from flowbal.records import Tokens
+from flowbal.records import Problem, Tokens
 
 ENCODE_BATCH = 1024
 THINK = "<think>"
@@ -29,10 +23,8 @@ class Prompter:
     def __init__(self, files: ModelFiles, thinking: bool) -> None:
         from transformers import AutoTokenizer
 
-        try:
+        with blaming(f"model.name: cannot load the tokenizer of {files.name}", OSError, ValueError):
             self.tokenizer = AutoTokenizer.from_pretrained(files.folder, trust_remote_code=False)
-        except (OSError, ValueError) as error:
-            raise InputError(f"model.name: cannot load the tokenizer of {files.name}: {error}") from None
         self.name, self.thinking, self.core = files.name, thinking, self.tokenizer.backend_tokenizer
         self.core.no_truncation()
         self.core.no_padding()

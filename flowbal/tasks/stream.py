@@ -1,19 +1,13 @@
 """The order in which a run meets its problems."""
 
-from __future__ import annotations
-
 import functools
 import hashlib
 import json
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from flowbal.records import Group, Problem
+from flowbal.records import Group, Problem, Tokens
 from flowbal.tasks.prompts import derive_seed
-
-if TYPE_CHECKING:
-    from flowbal.records import Tokens
 
 
 class PromptStream:

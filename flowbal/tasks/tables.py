@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any, cast
 
-from flowbal.errors import InputError
+from flowbal.errors import InputError, blaming
 from flowbal.storage import user_path
 from flowbal.tasks.cells import Row, printable
 from flowbal.tasks.columns import USUAL_NAMES
@@ -49,10 +49,8 @@ def file_format(source: str) -> str:
 
 def read_rows(path: str | Path) -> list[Row]:
     """Every row of a file, in order. `cells.cell_text` gives a value as it was written."""
-    try:
+    with blaming(printable(str(path))):
         return list(read_table(str(path), names=["response"], allow_hub=False))
-    except InputError as error:
-        raise InputError(f"{printable(str(path))}: {error}") from None
 
 
 def read_table(

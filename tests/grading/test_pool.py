@@ -27,7 +27,7 @@ def problem(tmp_path):
 
 def grade(reward, texts, problem, **settings):
     async def run():
-        async with GraderPool(reward, Grading(**{"workers": 1} | settings)) as pool:
+        with GraderPool(reward, Grading(**{"workers": 1} | settings)) as pool:
             return await pool.grade(texts, problem), pool
 
     return asyncio.run(run())
@@ -74,7 +74,7 @@ def test_neither_slow_loading_nor_a_blocked_loop_trips_the_limit(tmp_path):
     (tmp_path / "slow.py").write_text("import time\ntime.sleep(0.5)\ndef reward(response, problem): return 1")
 
     async def run():
-        async with GraderPool(f"{tmp_path}/slow.py:reward", Grading(workers=1, timeout_seconds=0.2)) as pool:
+        with GraderPool(f"{tmp_path}/slow.py:reward", Grading(workers=1, timeout_seconds=0.2)) as pool:
             grading = asyncio.ensure_future(pool.grade(["a"], SEVEN))
             await asyncio.sleep(0)
             time.sleep(1)
@@ -125,7 +125,7 @@ def test_errors_are_not_wrong_answers(problem):
 
 def test_many_callers_get_their_own_rewards_though_some_cancel():
     async def run():
-        async with GraderPool("last_number", Grading(workers=2)) as pool:
+        with GraderPool("last_number", Grading(workers=2)) as pool:
             texts = [str(number) for number in range(8)]
             tasks = [asyncio.create_task(pool.grade(texts, Problem("p", "", str(n % 8)))) for n in range(60)]
             await tasks[0]
@@ -161,7 +161,7 @@ with GraderPool({OBEDIENT!r}, Grading(workers=1, timeout_seconds=600)) as pool:
 
 def test_a_reward_that_cannot_load_is_an_input_error():
     async def run():
-        async with GraderPool(OBEDIENT + "_typo", Grading(workers=1)) as pool:
+        with GraderPool(OBEDIENT + "_typo", Grading(workers=1)) as pool:
             with pytest.raises(InputError, match="reward: cannot load"):
                 await pool.ready()
             with pytest.raises(InputError, match="reward: cannot load"):

@@ -1,8 +1,11 @@
 """Packing, attention and the head, against one sequence at a time (pitfalls 13 and 17)."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.profiler import profile
@@ -92,11 +95,36 @@ def test_shared_tokens_collect_the_gradient_of_all_that_follow(tiny_model, monke
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
 
 
+def attend_by_the_kernels_contract(query, key, value, query_starts, key_starts, most_queries, most_keys, **_):
+    outputs = []
+    for (a, b), (c, d) in zip(pairwise(query_starts.tolist()), pairwise(key_starts.tolist()), strict=True):
+        assert 0 < b - a <= most_queries
+        assert d - c <= most_keys
+        mask = torch.ones(b - a, d - c, dtype=torch.bool).tril(d - c - (b - a))
+        parts = (part.transpose(0, 1) for part in (query[a:b], key[c:d], value[c:d]))
+        outputs.append(F.scaled_dot_product_attention(*parts, mask, enable_gqa=True).transpose(0, 1))
+    return torch.cat(outputs)
+
+
+@pytest.mark.parametrize(("prompt", "recomputes"), [(2, False), (90, True)])
+def test_the_branches_for_a_gpus_kernel_give_what_the_tiles_give(monkeypatch, prompt, recomputes):
+    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", attend_by_the_kernels_contract)
+    monkeypatch.setattr(attention, "MIN_PART_KEYS", 1)
+    forest = Batch(make_bundles([(prompt, [9] * 12), (3, [5, 40])]), CPU).attention.forest
+    inputs = [torch.randn(len(forest.tokens), heads, 8, requires_grad=True) for heads in (4, 2, 2)]
+    branches, tiles = attention._Branches(forest, inputs[0]), attention._Tiles(forest, inputs[0], 2)
+    assert (branches.recomputes, len(branches.parts) > 1) == (recomputes, recomputes)
+    outputs = [plan.attend(*inputs) for plan in (branches, tiles)]
+    torch.testing.assert_close(*([own, *torch.autograd.grad(own.square().sum(), inputs)] for own in outputs))
+
+
 @pytest.mark.gpu
 def test_variable_length_attention_equals_one_by_one(tiny_model):
     scorer = Scorer(load_model(tiny_model, "bfloat16"), 0.7, compile=True).cuda()
-    bundles = make_bundles([(200, [1, 300, 17]), (1, [150])])
-    assert_packed_equals_plain(scorer, tiny.load(tiny_model), bundles, torch.device("cuda"), tolerance=0.1)
+    for layout in ([(200, [1, 300, 17]), (1, [150])], [(900, [4] * 60)]):
+        assert_packed_equals_plain(
+            scorer, tiny.load(tiny_model), make_bundles(layout), torch.device("cuda"), tolerance=0.1
+        )
 
 
 def test_a_neighbour_changes_nothing_and_dropout_is_off(tiny_model):

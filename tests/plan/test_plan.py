@@ -8,8 +8,7 @@ import pytest
 
 from flowbal.cli import main
 from flowbal.errors import InputError
-from flowbal.learner.memory import Traits, choose_budget
-from flowbal.methods import build_method
+from flowbal.learner.memory import choose_budget
 from flowbal.recipe.loader import load_recipe, shipped_recipes
 from flowbal.recipe.schema import Learner
 from flowbal.run.plan import SHAPES, check_fit, plan
@@ -110,16 +109,12 @@ def test_a_run_is_refused_only_when_it_is_far_from_fitting():
 
 
 def test_the_table_has_the_sizes_in_the_models_names():
-    assert [round(shape.parameters, -7) / 1e9 for shape in SHAPES.values()] == [1.72, 4.02, 8.19, 0.13]
+    assert [round(shape.parameters, -7) / 1e9 for shape in SHAPES.values()] == [1.72, 4.02, 8.19, 8.03, 13.02, 0.13]
 
 
-@pytest.mark.parametrize("name", PAPER)
-@pytest.mark.parametrize("change", [{}, {"kl_coef": 0.1, "prior": "old"}, {"lam": 0, "beta_g": 0}])
-def test_traits_read_from_options_are_the_methods_own(name, change):
-    recipe = load_recipe(name)
-    recipe = load_recipe(recipe, [f"method.{k}={v}" for k, v in change.items() if hasattr(recipe.method, k)])
-    method = build_method(recipe.method)
-    assert Traits.of(recipe) == tuple(getattr(method, trait) for trait in Traits._fields)
+def test_ppo_counts_its_reference_even_without_a_kl_term():
+    ppo = "method={name: ppo, kl_coef: 0}", "model.lora=null"
+    assert plan("smollm2-135m/for_blocksworld", *ppo).estimate.learner["frozen views"] > 2e8
 
 
 def test_recomputation_is_chosen_well_when_layers_also_keep_gathered_weights():

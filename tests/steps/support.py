@@ -39,7 +39,7 @@ class Tree(Environment):
         return f"[{state}]"
 
     def log_reward(self, walk, solved, reference, task):
-        return math.log(REWARDS[walk.states[-1]])
+        return math.log(REWARDS[walk.state])
 
 
 def make_recipe(*overrides):

@@ -141,8 +141,12 @@ def test_plans_and_pddl_are_read_as_users_keep_them(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.json", [["one.pddl", PLAN.replace("put-down b", "stack b b"), 4]], "one: its plan is not valid: step 2"),
-        ("a.json", [["one.pddl", "(unstack b a)", 1]], "one: its plan is not valid: it ends before the goal"),
+        (
+            "a.json",
+            [["one.pddl", PLAN.replace("put-down b", "stack b b"), 4]],
+            "one.pddl: its plan is not valid: step 2",
+        ),
+        ("a.json", [["one.pddl", "(unstack b a)", 1]], "one.pddl: its plan is not valid: it ends before the goal"),
         ("a.json", [["one.pddl", PLAN, 6]], "one.pddl: its length is given as 6"),
         ("a.json", [["one.pddl", PLAN, 4], ["two.pddl", PLAN, 4]], "two.pddl: there is no such PDDL file"),
         ("a.json", [["one.pddl", PLAN, 4], {"path": 7}], "7: there is no such PDDL file"),
@@ -150,13 +154,19 @@ def test_plans_and_pddl_are_read_as_users_keep_them(tmp_path):
         (
             "b.pddl",
             PDDL.replace("(ontable a)", "(on a b)").replace("(clear b)", ""),
-            "b: in the initial state, the tow",
+            "b.pddl: in the initial state, the tow",
         ),
-        ("b.pddl", PDDL.replace("(ontable c)", "(on c a)"), "b: in the initial state, blue is on red, which has no"),
+        (
+            "b.pddl",
+            PDDL.replace("(ontable c)", "(on c a)"),
+            "b.pddl: in the initial state, blue is on red, which has no",
+        ),
         ("b.pddl", PDDL.replace("(clear c)", "(clear a)"), "b.pddl: red is said to be clear"),
         ("b.pddl", PDDL.replace("(on a c)", "(craves a c)"), "b.pddl: (craves a c) is not one of the facts"),
-        ("b.pddl", PDDL.replace("(on a c)", "(on d c)"), "b: the goal names yellow"),
+        ("b.pddl", PDDL.replace("(on a c)", "(on d c)"), "b.pddl: the goal names yellow"),
         ("b.pddl", PDDL.replace("(on a c)", "(not (on b a))"), "b.pddl: it may hold only plain facts"),
+        ("b.pddl", "", "b.pddl: it needs an :init"),
+        ("d.jsonl", json.dumps({"answer": "True"}) + "\n" + json.dumps(PROOF), "1: the question must end"),
         ("c.csv", "Rank,Puzzles\n1,1 1 4 6\n2,1 1 4", "2: a puzzle has four numbers, not 3"),
         ("c.csv", "Rank,Puzzles\n7,1 J 4 6", "7: '1 J 4 6' is not a list of whole numbers"),
         ("d.jsonl", PROOF | {"answer": "True"}, "1: its answer is True, but its proof gives False"),
@@ -227,6 +237,8 @@ def test_the_example_environment_is_short():
     [
         ("Sure!\n1. Unstack the blue block from on top of the red block\n2. Put down blue.\n3. PICK UP RED\n{}", 1),
         (PLAN, 1),
+        ("I need to stack red on orange.\n" + PLAN, 1),
+        ("**Step 1:** unstack blue from red\nThen put the blue block down\n- Pick a red one up\nPut red on orange", 1),
         ("<think>\nstack red on blue\n</think>\n" + PLAN, 1),
         ("<think>\n" + PLAN, 0),
         ("pick up red\n" + PLAN, 0),
@@ -242,3 +254,58 @@ def test_a_free_response_is_graded_by_the_rules(tmp_path, response, reward):
 def test_a_column_called_environment_is_only_data(tmp_path):
     (tmp_path / "a.jsonl").write_text(json.dumps({"problem": "1 + 1", "answer": "2", "environment": "x.py:Y"}))
     assert load(tmp_path / "a.jsonl")[0].environment == ""
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"question": "1 + 1", "query": "sum", "chain_of_thought": "add", "answer": "2"},
+        {"problem": "1 + 1", "answer": "2", "pddl": "none"},
+        {"question": "1 + 1", "puzzles": "yes", "solution": "2"},
+    ],
+)
+def test_an_ordinary_file_with_such_columns_stays_ordinary(tmp_path, row):
+    (tmp_path / "a.jsonl").write_text(json.dumps(row))
+    assert [(problem.problem, problem.answer) for problem in load(tmp_path / "a.jsonl")] == [("1 + 1", "2")]
+
+
+def test_only_the_papers_ranks_split_a_list_of_puzzles_and_the_summary_says_so(tmp_path):
+    (path := tmp_path / "a.csv").write_text("Rank,Puzzles\n1,1 1 4 6\n20,1 2 3 4\n")
+    assert len(load(path, "train")) == 2
+    path.write_text("Rank,Puzzles\n1.0,1 1 4 6\n20.0,1 2 3 4\n911.0,6 6 6 6\n")
+    assert "1 problems from 3 rows, 2 in other splits" in flowbal.load_problems(path, "eval").summary()
+
+
+def test_a_planners_output_may_have_comments_letters_without_colours_and_detours(tmp_path):
+    (tmp_path / "one.pddl").write_text(re.sub(r" c\b", " m", PDDL))
+    plan = "(pick-up m)\n(put-down m)\n" + PLAN.replace("a c", "a m") + "; cost = 6 (unit cost)"
+    (tmp_path / "a.json").write_text(json.dumps([["one.pddl", plan, 6]]))
+    assert environment_of(load(tmp_path / "a.json")[0]).max_steps == 4
+
+
+def test_written_steps_are_matched_whole_and_in_latex():
+    jugs = environment_of(load(f"{JUGS}:WaterJugs")[0])
+    jugs.actions = lambda _: ["add 1", "add 10", "add"]
+    assert [jugs.parse(None, line) for line in ("Add 10.", "add 1", "readd 1")] == ["add 10", "add 1", None]
+    assert Game24([1, 1, 4, 6]).replay([r"$4 \times 6 = 24$", r"\(1 \div 1 = 1\)", "1\xa0x 24 = 24"]).state == (24,)
+
+
+def test_an_illegal_step_has_a_reward_in_any_environment():
+    walker = Walker(load(f"{JUGS}:WaterJugs")[0], make_recipe("task.progress_reward=1"))
+    failed = walker.environment.take(walker.start, "drink")
+    assert walker.environment.log_reward(failed, False, [], walker.task) == math.log(4)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("self.statement =", "self.intro =", "WaterJugs: 'WaterJugs' object has no attribute 'statement'"),
+        ("goal, (0, 0)", "goal, [0, 0]", "WaterJugs: unhashable type: 'list'"),
+        ("random.randint(3, 30)", "5", "it has none left for train"),
+        ("def solved", "def done", "lacks solved"),
+    ],
+)
+def test_a_mistake_in_an_environment_is_named(tmp_path, capsys, old, new, message):
+    (tmp_path / "jugs.py").write_text(JUGS.read_text().replace(old, new))
+    assert main(["data", f"{tmp_path}/jugs.py:WaterJugs"]) == 2
+    assert message in capsys.readouterr().err

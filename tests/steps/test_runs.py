@@ -99,6 +99,7 @@ def test_policies_and_searches_are_evaluated_and_judged_by_the_rules(tiny_model,
         (["data.train=sums"], "for needs a step-wise task, which sums is not"),
         (["data.train=game24", "task.transitions=predicted"], "the states of Game24 cannot be predicted"),
         (["method.name=cot", "eval.data=[]"], "cot trains nothing, so it needs eval.data"),
+        (["data.train=prontoqa", "task.reference_weight=1"], "PrOntoQA's reward has no reference_weight"),
         (["rollout.temperature=0.7"], "see method.temperature"),
         (["data.train.subset=3-step"], "its subsets are 2-step, 4-step"),
     ],
@@ -176,15 +177,16 @@ def test_compare_makes_a_table_for_each_task_with_one_row_for_a_method(tmp_path)
         forms = {"for": ([], found), "local": (["method.local_search_tries=0"], found[2:])}
         for form, (overrides, problems) in (forms | {"tot": (["method.name=tot"], searched)}).items():
             recipe = make_recipe("m", "unused", f"data.train={name}.json", *overrides)
-            write_run(tmp_path / f"{form}-{name}", recipe, {name: ("blocksworld", problems)})
+            if (form, name) != ("local", "step_2"):
+                write_run(tmp_path / f"{form}-{name}", recipe, {name: ("blocksworld", problems)})
     write_run(tmp_path / "proofs", make_recipe("m", "unused", task="prontoqa"), {"ood": ("prontoqa", found)})
     tables = {section.title: section.rows for section in flowbal.compare(tmp_path).sections}
     assert tables == {
         "blocksworld": [
             ["Method", "step_2", "step_4", "seconds (step_4)"],
             ["for local_search_tries=16", "75.00 (1.33)", "75.00 (1.33)", "0.25"],
-            ["for local_search_tries=0", "50.00 (1.00)", "50.00 (1.00)", "0.25"],
             ["tot", "25.00", "25.00", "0.25"],
+            ["for local_search_tries=0", "n/a", "50.00 (1.00)", "0.25"],
             ["uniform policy, exact", "75.00", "75.00", ""],
         ],
         "prontoqa": [

@@ -57,7 +57,7 @@ def test_a_predicted_state_steers_the_walk_but_cannot_win_it(task):
         return environment.describe(truth.states[len(asked) + 1])
 
     assert answer_with(honest, walker.follow(gold), asked) == truth
-    wishful = answer_with(lambda _: environment.describe(truth.states[-1]), walker.follow(gold))
+    wishful = answer_with(lambda _: environment.describe(truth.state), walker.follow(gold))
     assert (len(wishful.actions), environment.is_success(wishful), walker.solved(wishful)) == (1, True, False)
     assert answer_with(lambda _: "no idea", walker.follow(gold)).states[1:] == (None,)
 
@@ -67,4 +67,4 @@ def test_a_written_step_gets_the_programs_arithmetic_and_an_illegal_one_fails():
     walker, lines = Walker(problem, make_recipe()), iter(["6 x 4 = 25 (left: 25)", "7 + 1 = 8"])
     walk = answer_with(lambda _: next(lines), walker.finish(walker.start, Random(0), walker.sampling))
     assert walk.actions == ("6 * 4 = 24 (left: 1 1 24)", "7 + 1 =")
-    assert walk.states[-1] is None
+    assert walk.state is None

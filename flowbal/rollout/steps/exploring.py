@@ -72,11 +72,13 @@ class Explorer:
         tries = (
             self.walker.finish(kept, self._fork(), self.walker.sampling, 1) for _ in range(flow.local_search_tries)
         )
-        candidates = yield from self._rewarded((yield from together(tries)))
+        walks = yield from together(tries)
+        candidates = yield from self._rewarded(walks)
         return [(walk, reward) for walk, reward in candidates if reward > bar]
 
     def _rewarded(self, walks: list[Walk]) -> Asking[list[Rewarded]]:
-        return list(zip(walks, (yield from together(map(self.walker.log_reward, walks))), strict=True))
+        rewards = yield from together(map(self.walker.log_reward, walks))
+        return list(zip(walks, rewards, strict=True))
 
     def _replay(self, flow: FlowOptions, memory: Memory) -> list[Sequence[str]]:
         if not (buffer := memory.buffers.get(self.walker.problem.id)):

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,10 +15,11 @@ from flowbal.rollout.steps.walker import Walker, steps
 from flowbal.tasks.prompts import Prompter
 
 
+@dataclass(kw_only=True)
 class StepRollouts(Rollouts):
-    def __init__(self, *arguments: Any, prompter: Prompter, max_tokens: int, memory: dict[str, Any]) -> None:
-        super().__init__(*arguments)
-        self.prompter, self.max_tokens, self.found = prompter, max_tokens, Memory(**memory)
+    prompter: Prompter
+    max_tokens: int
+    found: Memory
 
     def learned(self, step: int) -> None:
         for future in self.admitted.pop(step):

@@ -4,8 +4,6 @@ An algorithm is a generator that yields queries and is sent their answers. `toge
 lockstep, so that the samplers get one batch a round, whose content does not depend on timing.
 """
 
-from __future__ import annotations
-
 import asyncio
 import functools
 import hashlib
@@ -13,15 +11,12 @@ import math
 from collections.abc import Generator, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from flowbal.errors import InputError
-from flowbal.records import Request, Response, Sampling
+from flowbal.records import Request, Response, Sampling, Tokens
 from flowbal.rollout.pool import SamplerPool
 from flowbal.tasks.prompts import Prompter
-
-if TYPE_CHECKING:
-    from flowbal.records import Tokens
 
 T = TypeVar("T")
 
@@ -53,7 +48,10 @@ def together(plans: Iterable[Asking[T]]) -> Asking[list[T]]:
                 asked[number] = running[number].send(own)
             except StopIteration as stop:
                 results[number] = stop.value
-        flat = iter((yield [query for queries in asked.values() for query in queries]) if asked else ())
+        if not asked:
+            break
+        replies = yield [query for queries in asked.values() for query in queries]
+        flat = iter(replies)
         answers = {number: [next(flat) for _ in queries] for number, queries in asked.items()}
     return results
 

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, field
 from statistics import fmean
+from typing import NamedTuple
 
 from flowbal.recipe.steps import RapOptions, TotOptions
 from flowbal.rollout.steps.oracle import Asking, Query, together
@@ -11,7 +12,10 @@ from flowbal.tasks.steps import Walk
 from flowbal.tasks.steps.base import SUCCESS
 from flowbal.tasks.steps.prompts import APPROVAL
 
-Scored = tuple[Walk, list[float]]  # with each step's score
+
+class Path(NamedTuple):
+    walk: Walk
+    scores: tuple[float, ...] = ()  # of each step
 
 
 def rank(walker: Walker, walk: Walk) -> Asking[list[tuple[float, str]]]:
@@ -24,28 +28,39 @@ def rank(walker: Walker, walk: Walk) -> Asking[list[tuple[float, str]]]:
 
 
 def tree_of_thoughts(walker: Walker, options: TotOptions) -> Asking[Walk]:
-    def merit(path: Scored) -> float:
-        return fmean(path[1])
+    search = _breadth_first if options.search == "bfs" else _depth_first
+    finished = yield from search(walker, options)
+    return max(finished, key=lambda path: fmean(path.scores)).walk
 
-    def extend(path: Scored, score: float, action: str) -> Asking[Scored]:
-        return (yield from walker.take(path[0], action)), [*path[1], score]
 
-    waiting: list[Scored] = [(walker.start, [])]
-    finished: list[Scored] = []
-    while waiting and (options.search == "bfs" or len(finished) < options.beam):
-        if options.search == "bfs":
-            rankings = yield from together(rank(walker, walk) for walk, _ in waiting)
-            moves = [(path, *move) for path, ranking in zip(waiting, rankings, strict=True) for move in ranking]
-            moves.sort(key=lambda move: -fmean([*move[0][1], move[1]]))
-            paths = yield from together(extend(*move) for move in moves[: options.beam])
-            finished += [path for path in paths if not walker.environment.options(path[0])]
-            waiting = [path for path in paths if walker.environment.options(path[0])]
-        elif walker.environment.options((path := waiting.pop())[0]):
-            best = (yield from rank(walker, path[0]))[: options.children]
-            waiting += reversed((yield from together(extend(path, *move) for move in best)))
+def _breadth_first(walker: Walker, options: TotOptions) -> Asking[list[Path]]:
+    waiting, finished = [Path(walker.start)], []
+    while waiting:
+        rankings = yield from together(rank(walker, path.walk) for path in waiting)
+        moves = [(path, move) for path, ranking in zip(waiting, rankings, strict=True) for move in ranking]
+        moves.sort(key=lambda pair: -sum(pair[0].scores, pair[1][0]))  # all are of one length
+        paths = yield from together(_extend(walker, path, *move) for path, move in moves[: options.beam])
+        finished += [path for path in paths if not walker.environment.options(path.walk)]
+        waiting = [path for path in paths if walker.environment.options(path.walk)]
+    return finished
+
+
+def _depth_first(walker: Walker, options: TotOptions) -> Asking[list[Path]]:
+    waiting, finished = [Path(walker.start)], list[Path]()
+    while waiting and len(finished) < options.beam:
+        path = waiting.pop()
+        if walker.environment.options(path.walk):
+            ranking = yield from rank(walker, path.walk)
+            children = yield from together(_extend(walker, path, *move) for move in ranking[: options.children])
+            waiting += reversed(children)
         else:
             finished.append(path)
-    return max(finished, key=merit)[0]
+    return finished
+
+
+def _extend(walker: Walker, path: Path, score: float, action: str) -> Asking[Path]:
+    walk = yield from walker.take(path.walk, action)
+    return Path(walk, (*path.scores, score))
 
 
 @dataclass
@@ -75,7 +90,7 @@ def rap(walker: Walker, options: RapOptions) -> Asking[Walk]:
                 node = parent.children[0]
             if node.walk is None:
                 node.walk = yield from walker.take(walk, node.action)
-                met = 0 if node.walk.states[-1] is None else walker.environment.progress(node.walk.states[-1])
+                met = walker.environment.goal_share(node.walk)
                 node.reward = (node.score + (SUCCESS if walker.environment.is_success(node.walk) else met)) / 2
             path.append(node)
             walk = node.walk

@@ -35,7 +35,7 @@ class Walker:
             else:
                 cooled = replace(sampling, temperature=min(sampling.temperature, MAX_WRITING_TEMPERATURE))
                 [line] = yield [Query(self.prompts.action(walk), sampling=cooled, seed=random.getrandbits(56))]
-                action = self.environment.parse(walk.states[-1], line) or line
+                action = self.environment.parse(walk.state, line) or line
             walk = yield from self.take(walk, action)
         return walk
 
@@ -49,9 +49,9 @@ class Walker:
     def take(self, walk: Walk, action: str) -> Asking[Walk]:
         if self.task.transitions == "exact" or action not in self.environment.options(walk):
             return self.environment.take(walk, action)
-        prompt, greedy = self.prompts.transition(walk.states[-1], action), replace(self.sampling, temperature=0)
+        prompt, greedy = self.prompts.transition(walk.state, action), replace(self.sampling, temperature=0)
         [text] = yield [Query(prompt, reference=True, sampling=greedy)]
-        return walk.then(action, self.environment.imagine(walk.states[-1], action, text))
+        return walk.then(action, self.environment.imagine(walk.state, action, text))
 
     def scores(self, walk: Walk) -> Asking[list[float]]:
         prompt = self.prompts.action(walk)

@@ -1,14 +1,12 @@
 """Grades responses in worker processes, so that a runaway can be killed and nothing else is harmed."""
 
 import asyncio
-import contextlib
+import os
 import queue
 import sys
 import threading
 from concurrent.futures import Future
 from typing import Self
-
-import psutil
 
 from flowbal.errors import RunError
 from flowbal.recipe.schema import Grading
@@ -22,7 +20,7 @@ LOAD_LIMIT_SECONDS = 600.0
 
 
 class GraderPool:
-    """Use with `async with`, or with `with` and `submit`.
+    """Use it in a `with` block.
 
     One thread tends each process, so a busy event loop can neither delay a time limit nor trip one.
     """
@@ -33,7 +31,7 @@ class GraderPool:
         self.restarts = 0  # workers replaced, after a runaway or a death
         self._reward = reward
         self._limit_seconds = settings.timeout_seconds
-        workers = settings.workers or min(MAX_DEFAULT_WORKERS, max(1, _cores() // 2))
+        workers = settings.workers or min(MAX_DEFAULT_WORKERS, max(1, len(os.sched_getaffinity(0)) // 2))
         self._threads = [threading.Thread(target=self._tend, args=(slot,), daemon=True) for slot in range(workers)]
         self._loaded: list[Future[None]] = [Future() for _ in range(workers)]
         self._processes: dict[int, GraderProcess] = {}
@@ -56,12 +54,6 @@ class GraderPool:
             self._jobs.put(None)
         for thread in self._threads:
             thread.join()
-
-    async def __aenter__(self) -> Self:
-        return self.__enter__()
-
-    async def __aexit__(self, *_: object) -> None:
-        self.__exit__()
 
     async def ready(self) -> None:
         """Waits for the workers to load the reward. Raises InputError if they cannot."""
@@ -134,9 +126,3 @@ class GraderPool:
     def _refuse_if_closed(self) -> None:
         if self._closed:
             raise RunError("the grader pool is closed")
-
-
-def _cores() -> int:
-    with contextlib.suppress(AttributeError):  # macOS has no affinity
-        return len(psutil.Process().cpu_affinity())
-    return psutil.cpu_count() or 1

@@ -23,8 +23,7 @@ BUILT_IN_MEMORY_BYTES = 1 << 30
 
 def serve(parent: Connection) -> None:
     os.set_inheritable(parent.fileno(), False)
-    if sys.platform == "linux":  # the kernel delivers this even to a process that is stuck inside C code
-        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)  # delivered even to a process stuck inside C code
     reward, sys.path[:] = parent.recv()
     try:
         function = load_reward(reward)

@@ -1,10 +1,8 @@
 """Step-wise tasks: an interface, three environments, their files and their prompts."""
 
 import functools
-import inspect
 
-from flowbal.errors import InputError
-from flowbal.plugins import load_plugin
+from flowbal.plugins import load_subclass
 from flowbal.records import Problem
 from flowbal.tasks.grading.extract import after_thinking
 from flowbal.tasks.steps.base import Environment, Walk
@@ -19,12 +17,7 @@ BUILT_IN: dict[str, type[Environment]] = {"blocksworld": BlocksWorld, "game24": 
 
 @functools.cache
 def find_environment(name: str) -> type[Environment]:
-    kind = BUILT_IN.get(name) or load_plugin(name, "environment")
-    if not (isinstance(kind, type) and issubclass(kind, Environment)):
-        raise InputError("it is not a subclass of flowbal.Environment")
-    if inspect.isabstract(kind):
-        raise InputError(f"it lacks {' and '.join(sorted(kind.__abstractmethods__))}")
-    return kind
+    return BUILT_IN.get(name) or load_subclass(name, Environment, "environment")
 
 
 def environment_of(problem: Problem) -> Environment:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from random import Random
@@ -20,6 +21,10 @@ MAX_ENUMERATED_STATES = 20_000
 class Walk(NamedTuple):
     states: tuple[Any, ...]  # one more than the actions; the last is None after an illegal or fatal action
     actions: tuple[str, ...] = ()
+
+    @property
+    def state(self) -> Any:
+        return self.states[-1]
 
     def then(self, action: str, state: Any) -> Walk:
         return Walk((*self.states, state), (*self.actions, action))
@@ -68,7 +73,8 @@ class Environment(ABC):
 
     def parse(self, state: Any, line: str) -> str | None:
         """The action that a written line attempts, legal or not. None if the line is no step at all."""
-        return next((action for action in self.actions(state) if action.casefold() in line.casefold()), None)
+        named = [own for own in self.actions(state) if re.search(rf"(?<!\w){re.escape(own)}(?!\w)", line, re.I)]
+        return max(named, key=len, default=None)
 
     def imagine(self, state: Any, action: str, text: str) -> Any:
         """The state that a model's `text` describes, for predicted transitions; None if it describes none."""
@@ -76,7 +82,7 @@ class Environment(ABC):
 
     def log_reward(self, walk: Walk, solved: bool, reference: Sequence[float], task: Task) -> float:
         """`reference` has the untrained model's log-prob of each action, unless its weight is 0."""
-        plain = SUCCESS if solved else task.failure_reward + task.progress_reward * self.progress(walk.states[-1])
+        plain = SUCCESS if solved else task.failure_reward + task.progress_reward * self.goal_share(walk)
         if not task.reference_weight:
             return math.log(plain + self.max_steps)
         bonus = math.log(task.reference_weight) + self.log_bonus(reference)
@@ -91,23 +97,26 @@ class Environment(ABC):
         while waiting:
             if self.is_success(walk := waiting.pop()):
                 return walk.actions
-            if (place := (walk.states[-1], len(walk.actions))) not in seen:
+            if (place := (walk.state, len(walk.actions))) not in seen:
                 seen.add(place)
-                waiting += [self.take(walk, action) for action in reversed(self.options(walk))]
+                waiting += [self.take(walk, action) for action in self.options(walk)[::-1]]
         return None
 
     # What follows from the rules.
 
     def is_success(self, walk: Walk) -> bool:
-        return walk.states[-1] is not None and self.solved(walk.states[-1])
+        return walk.state is not None and self.solved(walk.state)
+
+    def goal_share(self, walk: Walk) -> float:
+        return 0 if walk.state is None else self.progress(walk.state)
 
     def options(self, walk: Walk) -> Sequence[str]:
         """Empty once the walk has ended."""
-        ended = walk.states[-1] is None or len(walk.actions) >= self.max_steps or self.is_success(walk)
-        return () if ended else self.actions(walk.states[-1])
+        ended = walk.state is None or len(walk.actions) >= self.max_steps or self.is_success(walk)
+        return () if ended else self.actions(walk.state)
 
     def take(self, walk: Walk, action: str) -> Walk:
-        return walk.then(action, self.after(walk.states[-1], action) if action in self.options(walk) else None)
+        return walk.then(action, self.after(walk.state, action) if action in self.options(walk) else None)
 
     def replay(self, lines: Iterable[str]) -> Walk:
         """Follows written lines to the end of the walk. Lines that are no steps are passed over."""
@@ -115,7 +124,7 @@ class Environment(ABC):
         for line in lines:
             if not (options := self.options(walk)):
                 break
-            if (action := line if line in options else self.parse(walk.states[-1], line)) is not None:
+            if (action := line if line in options else self.parse(walk.state, line)) is not None:
                 walk = self.take(walk, action)
         return walk
 

@@ -16,7 +16,8 @@ NAMES = dict(zip("abcdefghijkl", COLOURS, strict=True))  # PDDL files have the l
 MAX_BLOCKS, MAX_SEARCHED_STATES = 64, 50_000
 # Keeps the model's opinion of a step below 10, so that no failure of six steps outranks a success.
 MAX_REFERENCE_LOGPROB = -0.1
-VERB = re.compile(r"\b(pick[ -]?up|put[ -]?down|unstack|stack)\b(.*)")
+# A step begins its line, after any numbering. A sentence that only mentions a move is none.
+MOVE = re.compile(r"[\W\d]*(?:(?:step|first|then|next|now|finally)[\W\d]+)*(pick|put|unstack|stack)(?:up|down)?\b(.*)")
 
 State = tuple[tuple[str, str], ...]  # each block with what it rests on: a block, the table or the hand
 
@@ -40,7 +41,7 @@ class BlocksWorld(Environment):
         self.max_steps, self.subset = len(lines), f"{min(8, len(lines) + len(lines) % 2)}-step"
         walk = self.replay(lines)
         if not self.is_success(walk):
-            where = f"step {len(walk.actions)} is illegal" if walk.states[-1] is None else "it ends before the goal"
+            where = f"step {len(walk.actions)} is illegal" if walk.state is None else "it ends before the goal"
             raise ValueError(f"its plan is not valid: {where}")
         self.plan, self.max_steps = walk.actions, len(walk.actions)
 
@@ -79,20 +80,24 @@ class BlocksWorld(Environment):
     def solved(self, state: State) -> bool:
         return self.progress(state) == 1
 
-    def progress(self, state: State | None) -> float:
-        return len(self.goal.items() & set(state or ())) / len(self.goal) if self.goal else 1
+    def progress(self, state: State) -> float:
+        return len(self.goal.items() & set(state)) / len(self.goal) if self.goal else 1
 
     def describe(self, state: State) -> str:
         return ", ".join(f"{block} {'in' if under == HAND else 'on'} {under}" for block, under in state) + "."
 
     def parse(self, state: State, line: str) -> str | None:
-        if not (match := VERB.search(line.casefold())):
+        if not (match := MOVE.match(line.casefold())):
             return None
-        words, blocks = re.findall(r"[\w-]+", match[2]), dict(state)
-        named = [word for word in words if word in blocks] or [NAMES[word] for word in words if word in NAMES]
-        first, second, *_ = [*named, "?", "?"]
-        forms = {"pi": f"pick up {first}", "pu": f"put down {first}", "st": f"stack {first} on {second}"}
-        return forms.get(match[1][:2], f"unstack {first} from {second}") if named else None
+        words, blocks = re.findall(r"\w[\w-]*", match[2]), dict(state)
+        if set(words) <= {"up", "down", "on", "from", *NAMES, *blocks}:
+            words = [NAMES.get(word, word) for word in words]  # elsewhere, "a" is an article
+        if not (named := [word for word in words if word in blocks]):
+            return None
+        first, second, *_ = [*named, "?"]
+        onto = f"put down {first}" if second == "?" else f"stack {first} on {second}"
+        forms = {"pick": f"pick up {first}", "unstack": f"unstack {first} from {second}"}
+        return forms.get(match[1], onto if match[1] == "put" else f"stack {first} on {second}")
 
     def imagine(self, state: State, action: str, text: str) -> State | None:
         told = dict(re.findall(r"([\w-]+) [io]n ([\w-]+)", text))

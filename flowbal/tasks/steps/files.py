@@ -3,19 +3,20 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from flowbal.errors import InputError
+from flowbal.errors import blaming
 from flowbal.recipe.data import Source
 from flowbal.storage import user_path
 from flowbal.tasks.cells import Row, cell_text, name_key, printable, unpacked
-from flowbal.tasks.steps.blocksworld import HAND, NAMES, TABLE
+from flowbal.tasks.steps.blocksworld import HAND, NAMES, TABLE, BlocksWorld
 from flowbal.tasks.tables import read_table
 
 STEP_COLUMNS = ("puzzles", "pddl", "generate_data")  # that mark a CSV's header, beside the usual ones
 TRAINING_PLANS = 15
+GAME24_SPLITS = {str(rank): "train" if rank <= 910 else "test" for rank in (*range(1, 11), *range(901, 1011))}
 PRONTOQA_SPLITS = {False: ["train"] * 50 + ["test"] * 120, True: ["ood"] * 120}  # by "is it about numbers?"
 FACT = re.compile(r"\(\s*([\w-]+)((?:\s+[\w-]+)*)\s*\)")
 
@@ -32,22 +33,20 @@ class Entry(NamedTuple):
 Reader = Callable[[list[Row], Source], Iterator[Entry]]
 
 
-@contextmanager
-def blaming(problem: str) -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, OSError) as error:
-        raise InputError(f"problem {printable(problem)}: {printable(str(error))}") from None
+def in_problem(name: str) -> AbstractContextManager[None]:
+    return blaming(f"problem {printable(name)}", ValueError, OSError)
 
 
 def recognise(row: Row) -> tuple[str, Reader] | None:
-    """The environment whose file begins with this row, and the file's reader."""
+    """The environment whose file has such a row, and the file's reader."""
     names = set(map(name_key, row))
-    if "pddl" in names or cell_text(_cell(row, "path")).lower().endswith(".pddl"):
+    ordinary = names & {"problem", "question", "prompt", "answer", "solution"}
+    if ("pddl" in names or _text(row, "path").lower().endswith(".pddl")) and not ordinary:
         return "blocksworld", _blocksworld
-    if ("puzzles" in names and "answer" not in names) or {"input", "generatedata"} <= names:
+    if ("puzzles" in names or {"input", "generatedata"} <= names) and not ordinary:
         return "game24", _game24
-    if "testexample" in names or {"question", "query", "chainofthought"} <= names:
+    asks_truth = _text(row, "query").lower().startswith("true or") or _text(row, "answer").lower() in ("true", "false")
+    if "testexample" in names or ({"query", "chainofthought"} <= names and asks_truth):
         return "prontoqa", _prontoqa
     return None
 
@@ -66,26 +65,32 @@ def _blocksworld(rows: list[Row], source: Source) -> Iterator[Entry]:
     if (beside := file.parent / "instances.jsonl").is_file() and not _text(rows[0], "pddl"):
         gathered = {_text(row, "path"): _text(row, "pddl") for row in read_table(str(beside))}
     for number, row in enumerate(rows, 1):
-        path, plan = _text(row, "path"), list(filter(str.strip, _text(row, "plan").split("\n")))
-        with blaming(path or str(number)):
-            spec = _read_pddl(_text(row, "pddl") or _find_pddl(path, file) or gathered.get(path))
-            if (length := _text(row, "length")) and length != str(len(plan)):
+        path = _text(row, "path")
+        plan = list(filter(str.strip, re.sub(";.*", "", _text(row, "plan")).split("\n")))
+        with in_problem(path or str(number)):
+            spec = _read_pddl(
+                _text(row, "pddl") if _cell(row, "pddl") is not None else _find_pddl(path, file, gathered)
+            )
+            if (length := _text(row, "length").removesuffix(".0")) and length != str(len(plan)):
                 raise ValueError(f"its length is given as {length}, but its plan has {len(plan)} steps")
-        split = "train" if number <= TRAINING_PLANS else "test"
+            spec["plan"] = shortest = BlocksWorld(**spec, plan=plan or None).solution()
+            with suppress(ValueError):  # too large to search, so the plan is taken on trust
+                shortest = BlocksWorld(spec["supports"], spec["goal"]).solution() if plan else shortest
+        spec["plan"] = list(min(spec["plan"], shortest, key=len))
         name = "/".join(Path(path).with_suffix("").parts[-2:]) if Path(path).name else str(number)
-        yield Entry(name, spec | {"plan": plan}, split) if plan else Entry(name, spec)
+        yield Entry(name, spec, None if not plan else "train" if number <= TRAINING_PLANS else "test")
 
 
-def _find_pddl(path: str, listing: Path) -> str | None:
+def _find_pddl(path: str, listing: Path, gathered: dict[str, str]) -> str:
     for folder in (*listing.resolve().parents, Path.cwd()):
         if path.lower().endswith(".pddl") and (folder / path).is_file():
             return _text(next(read_table(str(folder / path))), "pddl")
-    return None
-
-
-def _read_pddl(text: str | None) -> dict[str, Any]:
-    if not text:
+    if path not in gathered:
         raise ValueError("there is no such PDDL file beside or above the list, or in an instances.jsonl beside it")
+    return gathered[path]
+
+
+def _read_pddl(text: str) -> dict[str, Any]:
     text = re.sub(r";.*", "", text).casefold()
     if re.search(r"\(\s*define\s*\(\s*domain", text):
         raise ValueError("this is a domain; BlocksWorld's rules are built in, so name a file or a list of problems")
@@ -119,18 +124,18 @@ def _places(text: str, allowed: tuple[str, ...]) -> tuple[dict[str, str], set[st
 
 def _game24(rows: list[Row], source: Source) -> Iterator[Entry]:
     attempts = defaultdict(list)
-    for number, row in enumerate(rows, 1):
-        rank, puzzle = _text(row, "rank"), _text(row, "puzzles") or _text(row, "input")
-        with blaming(rank or str(number)):
+    ranks = [_text(row, "rank").removesuffix(".0") for row in rows]
+    splits = GAME24_SPLITS if "911" in ranks else {}  # a list of the user's own may have ranks too
+    for number, (row, rank) in enumerate(zip(rows, ranks, strict=True), 1):
+        puzzle = _text(row, "puzzles") or _text(row, "input")
+        with in_problem(rank or str(number)):
             if not re.fullmatch(r"\d{1,6}([\s,]+\d{1,6})*", puzzle):
                 raise ValueError(f"{puzzle!r:.80} is not a list of whole numbers")
         numbers = sorted(map(int, re.findall(r"\d+", puzzle)))
-        if steps := _text(row, "generate_data"):
-            attempts[tuple(numbers)].append(steps.split("\n"))
-            continue
-        place = int(rank) if rank.isdecimal() else 0
-        split = "train" if 1 <= place <= 10 or 901 <= place <= 910 else "test" if 911 <= place <= 1010 else None
-        yield Entry(rank or str(number), {"numbers": numbers, "subset": source.subset}, split)
+        if _text(row, "puzzles"):
+            yield Entry(rank or str(number), {"numbers": numbers, "subset": source.subset}, splits.get(rank))
+        else:
+            attempts[tuple(numbers)].append(_text(row, "generate_data").split("\n"))
     for key, lines in attempts.items():
         yield Entry(" ".join(map(str, key)), {"numbers": list(key), "subset": source.subset}, attempts=lines)
 

@@ -14,7 +14,12 @@ from flowbal.tasks.steps.base import Environment
 TARGET = 24
 WHOLE = "whole-numbers"
 OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
-SPELLINGS = str.maketrans("\N{MULTIPLICATION SIGN}x\N{DIVISION SIGN}\N{MINUS SIGN}", "**/-", "()$")
+SPELLINGS = {
+    "*": r"\\times|\\cdot|[x\N{MULTIPLICATION SIGN}]",
+    "/": r"\\div|\N{DIVISION SIGN}",
+    "-": r"[\N{MINUS SIGN}\N{EN DASH}]",
+    " ": r"[\s()$]+",
+}
 NUMBER = r"-?\d{1,20}(?:[./]\d{1,20})?"
 STEP = re.compile(rf"(?<![\d./])({NUMBER}) *([-+*/]) *({NUMBER}) *=")
 
@@ -51,7 +56,9 @@ class Game24(Environment):
         return " ".join(map(str, state))
 
     def parse(self, state: State, line: str) -> str | None:
-        if not (match := STEP.search(line.translate(SPELLINGS))):
+        for sign, spellings in SPELLINGS.items():
+            line = re.sub(spellings, sign, line)
+        if not (match := STEP.search(line)):
             return None
         try:
             first, sign, second = Fraction(match[1]), match[2], Fraction(match[3])
