@@ -7,6 +7,7 @@ from typing import NamedTuple
 from flowbal.errors import InputError
 from flowbal.model.files import Shape
 from flowbal.recipe.schema import Learner, Recipe
+from flowbal.sync.buckets import MIN_BUCKETS
 
 # Below the first, matrix products run slowly. Above the second they gain nothing more.
 EFFICIENT_TOKENS = {"cuda": (4096, 32768), "cpu": (1280, 1280)}
@@ -73,7 +74,9 @@ class Footprint:
             gradients = (0 if self.offload else gradients) + 4 * self.bucket
         elif size == 4:  # in float32 a micro-batch's gradient lies beside the sum
             gradients += 4 * trained / self.ranks
-        slot = min(size * trained, max(recipe.cluster.sync_bucket_megabytes * 2**20, size * self.embedding))
+        slot = max(
+            min(recipe.cluster.sync_bucket_megabytes * 2**20, size * trained / MIN_BUCKETS), size * self.embedding
+        )
         self.sync = 0 if self.lora else 2 * slot
         self.resting = {
             "weights": weights,

@@ -1,5 +1,7 @@
 """Groups tensors into buckets of bounded size."""
 
+MIN_BUCKETS = 8
+
 
 def in_buckets(sizes: dict[str, int], limit: int) -> list[list[str]]:
     """In order. A tensor above the limit is a bucket by itself."""

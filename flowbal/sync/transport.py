@@ -23,7 +23,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.multiprocessing.reductions import reduce_tensor
 
-from flowbal.sync.buckets import in_buckets
+from flowbal.sync.buckets import MIN_BUCKETS, in_buckets
 from flowbal.sync.stores import join_store
 
 Layout = Sequence[Sequence[tuple[str, Sequence[int]]]]  # for each bucket, its tensors' names and shapes
@@ -91,7 +91,8 @@ class Sender(_End):
         bucket_bytes: int,
     ) -> None:
         sizes = {name: math.prod(shape) * dtype.itemsize for name, shape in shapes.items()}
-        bucket_bytes = max(bucket_bytes, *sizes.values())  # the slots must hold the largest tensor anyway
+        # A small model still gets enough buckets to overlap. The slots must hold the largest tensor anyway.
+        bucket_bytes = max(min(bucket_bytes, sum(sizes.values()) // MIN_BUCKETS), *sizes.values())
         layout = [[(name, shapes[name]) for name in names] for names in in_buckets(sizes, bucket_bytes)]
         super().__init__(layout, dtype, device)
         self.shapes, self.read = shapes, read
