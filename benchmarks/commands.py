@@ -3,7 +3,7 @@
     python -m benchmarks.commands [NAME ...]
 
 Inputs are made up on the spot, and the model is tiny, so that what shows is flowbal's own cost. Each figure is one run
-in a new process. Python's leaves out the interpreter's start, but not the imports. Memory is the largest process's.
+in a new process. Python's leaves out the interpreter's start, but not the imports. Memory is its peak, without workers.
 """
 
 import argparse
@@ -26,6 +26,12 @@ from tests.evaluation import folders
 from tests.evaluation.test_diversity import Handler, sound_reply
 
 WORDS = "find the least whole number such that each side of a triangle has sum and product equal".split()  # noqa: SIM905
+TIMED = """import time
+start = time.perf_counter()
+import flowbal
+flowbal.{}
+print(time.perf_counter() - start, int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) / 1e3)
+"""
 random = Random(0)
 
 
@@ -133,14 +139,10 @@ CASES = {  # what is counted, a small count, and ten times the usual one
 
 
 def run(*arguments):
-    with tempfile.TemporaryFile("w+") as output:
-        start = time.perf_counter()
-        process = subprocess.Popen([sys.executable, *arguments], stdout=output, stderr=output)
-        _, status, usage = os.wait4(process.pid, 0)
-        seconds = time.perf_counter() - start
-        output.seek(0)
-        assert status == 0, output.read()[-2000:]
-        return seconds, usage.ru_maxrss / 1e3, output.read()
+    start = time.perf_counter()
+    done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-2000:]
+    return time.perf_counter() - start, done.stdout
 
 
 def main():
@@ -153,9 +155,9 @@ def main():
             with tempfile.TemporaryDirectory() as folder:
                 os.chdir(folder)
                 command, call = case(count)
-                shell, megabytes, _ = run("-m", "flowbal", *shlex.split(command))
-                timed = f"import time; t = time.time(); import flowbal; flowbal.{call}; print(time.time() - t)"
-                python = float(run("-c", timed)[2].split()[-1])
+                shell, _ = run("-m", "flowbal", *shlex.split(command))
+                _, printed = run("-c", TIMED.format(call))
+                python, megabytes = map(float, printed.split()[-2:])
                 name = command.split()[0]
                 print(f"| `{name}` | {count:,} {unit} | {shell:.1f} | {python:.1f} | {megabytes:,.0f} |", flush=True)
 

@@ -176,7 +176,7 @@ class Cluster(Section):
     max_restarts: int = Field(3, ge=0)
     """Faults in a row, with no new step finished between them, before the run gives up."""
     sync_bucket_megabytes: float = Field(256.0, gt=0)
-    """Weights travel in buckets this large, two at a time: at most an eighth of the model, at least its largest tensor."""
+    """Weights travel in buckets this large: at most an eighth of the model, at least its largest tensor."""
 
 
 class Wandb(Section):

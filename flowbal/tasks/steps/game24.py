@@ -13,7 +13,7 @@ from flowbal.tasks.steps.base import Environment
 
 TARGET = 24
 WHOLE = "whole-numbers"
-OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
+OPERATIONS: dict[str, Any] = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": Fraction}
 SPELLINGS = {
     "*": r"\\times|\\cdot|[x\N{MULTIPLICATION SIGN}]",
     "/": r"\\div|\N{DIVISION SIGN}",
@@ -23,7 +23,7 @@ SPELLINGS = {
 NUMBER = r"-?\d{1,20}(?:[./]\d{1,20})?"
 STEP = re.compile(rf"(?<![\d./])({NUMBER}) *([-+*/]) *({NUMBER}) *=")
 
-State = tuple[Fraction, ...]  # in order
+State = tuple[int | Fraction, ...]  # in order; whole numbers are plain ints, which are ten times as fast
 
 
 class Game24(Environment):
@@ -36,7 +36,7 @@ class Game24(Environment):
             raise ValueError(f"its only subset is {WHOLE}")
         if len(numbers) != 4:
             raise ValueError(f"a puzzle has four numbers, not {len(numbers)}")
-        self.start, self.subset = tuple(sorted(map(Fraction, numbers))), subset
+        self.start, self.subset = tuple(sorted(numbers)), subset
 
     @classmethod
     def generate(cls, random: Random, subset: str | None, split: str) -> dict[str, Any]:
@@ -55,6 +55,9 @@ class Game24(Environment):
     def describe(self, state: State) -> str:
         return " ".join(map(str, state))
 
+    def solution(self) -> Sequence[str] | None:
+        return _way(self.start, self.subset == WHOLE)
+
     def parse(self, state: State, line: str) -> str | None:
         for sign, spellings in SPELLINGS.items():
             line = re.sub(spellings, sign, line)
@@ -68,6 +71,24 @@ class Game24(Environment):
         return next((action for action in self.actions(state) if action.startswith(written)), written)
 
 
+@functools.lru_cache(1 << 18)
+def _way(state: State, whole: bool) -> tuple[str, ...] | None:
+    """Puzzles have most of their later states in common."""
+    if len(state) == 1:
+        return () if state == (TARGET,) else None
+    if len(state) == 2 and not any(map(_gives_target, (state, state[::-1]))):
+        return None
+    for action, left in _moves(state, whole).items():
+        if (rest := _way(left, whole)) is not None:
+            return action, *rest
+    return None
+
+
+def _gives_target(pair: State) -> bool:
+    first, second = pair
+    return TARGET in (first + second, first - second, first * second) or first == TARGET * second
+
+
 @functools.lru_cache(1 << 16)
 def _moves(state: State, whole: bool) -> dict[str, State]:
     moves = {}
@@ -77,6 +98,7 @@ def _moves(state: State, whole: bool) -> dict[str, State]:
             if sign == "/" and not state[j]:
                 continue
             result = operation(state[i], state[j])
+            result = result.numerator if result.denominator == 1 else result
             if not whole or (result >= 0 and result.denominator == 1):
                 left = tuple(sorted([*rest, result]))
                 moves[f"{state[i]} {sign} {state[j]} = {result} (left: {' '.join(map(str, left))})"] = left
