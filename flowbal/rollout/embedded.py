@@ -1,6 +1,7 @@
 """A sampler on the transformers model itself, which starts in seconds. Meant for CPUs."""
 
 import asyncio
+import math
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,6 +21,7 @@ from flowbal.rollout.worker import Piece, SamplingEngine
 from flowbal.sync.transport import WeightTarget
 
 GATHER_SECONDS = 0.01  # a step's groups come in separate calls, and are best started together
+REFILL_SHARE = 0.6  # admitting rows one by one would compute their common beginning, and copy the cache, for each
 
 
 @dataclass
@@ -46,6 +48,7 @@ class EmbeddedEngine(SamplingEngine, WeightTarget):
         self.max_cache_tokens = CPU_CACHE_BYTES // (files.shape.kv_values_per_token * model.dtype.itemsize)
         self.waiting: list[Row] = []
         self.rows: list[Row] = []
+        self.full_rows = math.inf  # how many there were when one last had to be left waiting
         self.task: asyncio.Task[None] | None = None
 
     def generate(self, requests: list[Request]) -> list["asyncio.Future[Piece]"]:
@@ -89,12 +92,15 @@ class EmbeddedEngine(SamplingEngine, WeightTarget):
 
     def _admit(self, reference: bool) -> None:
         before = len(self.rows)
+        if before > REFILL_SHARE * self.full_rows:
+            return
         longest = max((_final_length(row) for row in self.rows), default=0) if self.waiting else 0
         while self.waiting and len(self.rows) < self.max_rows and self.waiting[0].request.reference == reference:
             longest = max(longest, _final_length(self.waiting[0]))
             if self.rows and longest * (len(self.rows) + 1) > self.max_cache_tokens:
                 break
             self.rows.append(self.waiting.pop(0))
+        self.full_rows = len(self.rows) if self.waiting else math.inf
         if len(self.rows) > before:
             self.decoding.add([row.request.prompt for row in self.rows[before:]])
 

@@ -9,3 +9,4 @@ rollout: {prompts_per_step: 1, responses_per_prompt: 4}
 learner: {lr: 1e-5}
 eval: {every: 1000, data: [game24], responses_per_prompt: 20, temperature: 1.0, top_p: 1.0, top_k: 10}
 checkpoint: {every: 1000}
+cluster: {device: cuda}

@@ -11,3 +11,4 @@ rollout: {prompts_per_step: 4, responses_per_prompt: 4}
 learner: {lr: 1e-4, final_lr: 5e-5}
 eval: {every: 75, data: [blocksworld], responses_per_prompt: 20, temperature: 1.0, top_p: 1.0}
 checkpoint: {every: 25}
+cluster: {device: cuda}

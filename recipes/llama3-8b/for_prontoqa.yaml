@@ -21,3 +21,4 @@ eval:
   temperature: 0.5
   top_p: 1.0
 checkpoint: {every: 50}
+cluster: {device: cuda}

@@ -9,3 +9,4 @@ rollout: {prompts_per_step: 2, responses_per_prompt: 8}
 learner: {lr: 5e-4, final_lr: 1e-4}
 eval: {every: 150}
 checkpoint: {every: 50}
+cluster: {device: auto}

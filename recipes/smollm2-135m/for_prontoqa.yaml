@@ -8,3 +8,4 @@ rollout: {prompts_per_step: 4}
 learner: {lr: 5e-4, final_lr: 1e-4}
 eval: {every: 75}
 checkpoint: {every: 25}
+cluster: {device: auto}

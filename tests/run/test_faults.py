@@ -82,7 +82,7 @@ def test_a_kill_at_each_stage_of_a_save_leaves_a_whole_checkpoint(tmp_path, monk
     recipe, checkpoints = tiny.recipe(tmp_path, tmp_path, "checkpoint.keep=1"), Checkpoints(tmp_path / "checkpoints")
 
     def save(step):
-        with checkpoints.saving(step, recipe, {}, []) as draft:
+        with checkpoints.saving(step, recipe, {}, [], {}) as draft:
             (draft / "weights").write_text(str(step))
 
     save(1)
@@ -102,7 +102,7 @@ def test_a_kill_at_each_stage_of_a_save_leaves_a_whole_checkpoint(tmp_path, monk
 
 def test_a_damaged_checkpoint_is_named(tmp_path):
     checkpoints = Checkpoints(tmp_path)
-    with checkpoints.saving(1, tiny.recipe(tmp_path, tmp_path), {}, []) as draft:
+    with checkpoints.saving(1, tiny.recipe(tmp_path, tmp_path), {}, [], {}) as draft:
         (draft / "weights").write_text("whole")
     (tmp_path / "step-000001" / "weights").write_text("cut")
     with pytest.raises(flowbal.InputError, match=r"step-000001 is damaged \(weights\)"):
