@@ -20,6 +20,7 @@ RANDOM_SHAPES = {  # layers, hidden, MLP, heads, tied head, the rest
     "8b": (36, 4096, 12288, 32, False, QWEN3),
 }
 PROMPT_TOKENS, MAX_RESPONSE_TOKENS, RESPONSES = 150, 8192, 8
+MAX_STOP_IDS = 128  # the most that vLLM takes
 KINDS = {"wrong": 0.23, "mixed": 0.39, "right": 0.38}  # the shares of groups in the standard workload
 
 
@@ -40,7 +41,7 @@ def get_model(name, stop_share=0.0):
         )
         config = json.loads((folder / "config.json").read_text())
         (folder / "config.json").write_text(json.dumps(config | {"attention_dropout": 0}))
-    stop_ids = list(range(1, 1 + max(1, round(stop_share * rest["vocab_size"]))))
+    stop_ids = list(range(1, 1 + min(MAX_STOP_IDS, max(1, round(stop_share * rest["vocab_size"])))))
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": stop_ids}))
     return str(folder)
 

@@ -2,6 +2,7 @@
 
     python -m benchmarks.step --tokens 64 256
     python -m benchmarks.step --tokens 64 --peers all
+    python -m benchmarks.step --model tiny --tokens 32 --peers vllm --fast --set rollout.engine=vllm
     python -m benchmarks.step --device cuda --model 1.7b --prompts 16 --tokens 8192 --peers vllm --fast
 
 Each side runs in turn in processes of its own. Memory is the peak of their private pages, plus the most
@@ -28,6 +29,7 @@ from tests.support import rewards
 
 WARM_UP_STEPS = 1
 FAST = ["rollout.max_staleness=1", "method.skip_equal_rewards=true"]
+CPU_PLUGIN = {"VLLM_TORCHCPU": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind", "TORCHDYNAMO_DISABLE": "1"}
 PEERS = {  # all in bfloat16, and without recomputation unless they say so
     "sdpa-32": {"attention": "sdpa", "per_device_train_batch_size": 32},
     "sdpa-8": {"attention": "sdpa", "per_device_train_batch_size": 8},
@@ -104,7 +106,8 @@ def peer(arguments, model, tokens, name):
         job = {"model": model, "folder": f"{folder}/run", "device": arguments.device, "tokens": tokens, "steps": steps}
         job |= {"questions": questions(steps * arguments.prompts), "responses": arguments.prompts * RESPONSES}
         command = ["-m", "benchmarks.trl_peer", json.dumps(job | PEERS[name])]
-        return measure(command, Path(folder), KEEP_FREED_MEMORY | QUIET)
+        plugin = CPU_PLUGIN if name == "vllm" and arguments.device == "cpu" else {}
+        return measure(command, Path(folder), KEEP_FREED_MEMORY | QUIET | plugin)
 
 
 def main():

@@ -1,5 +1,6 @@
 """TRL's side of benchmarks/step.py. Run with no argument, it checks that TRL and flowbal compute one gradient."""
 
+import functools
 import json
 import sys
 import tempfile
@@ -49,6 +50,14 @@ def make_trainer(model, folder, device, tokens, steps, questions, responses, att
 
 
 def run(job):
+    if job.get("use_vllm"):
+        job["vllm_max_model_length"] = job["tokens"] + 256
+    if job.get("use_vllm") and job["device"] == "cpu":  # through the plugin, to try this side without a GPU
+        from trl.generation import vllm_generation
+
+        on_cpu = {"enforce_eager": True, "block_size": 32, "kv_cache_memory_bytes": 1 << 30}
+        vllm_generation.LLM = functools.partial(vllm_generation.LLM, **on_cpu)
+        job |= {"vllm_enable_sleep_mode": False, "vllm_gpu_memory_utilization": 0.1}
     trainer, batches = make_trainer(**job)
 
     class Clock(TrainerCallback):
