@@ -44,4 +44,5 @@ def run(args: argparse.Namespace) -> None:
     for problem in loaded.problems[:SHOWN_PROBLEMS]:
         shown = {turn["role"]: turn["content"] for turn in problem.messages}
         shown |= {field: getattr(problem, field) for field in (*FIELDS, "instruction")}
+        shown["extra"] = json.dumps(problem.extra, ensure_ascii=False) if problem.extra else ""
         print("", *(f"{printable(label):>11}  {printable(text)}" for label, text in shown.items() if text), sep="\n")

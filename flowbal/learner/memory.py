@@ -147,6 +147,8 @@ def choose_budget(
         recompute, used, per_layer = recompute - step, more, (more - used) / step
     if settings.micro_batch_tokens is None and device == "cuda":
         tokens = largest if recompute else max(largest, min(most, int(largest * free / max(1.0, used))))
+        while tokens > largest and peak(tokens, recompute) > free:  # the head's memory grows in jumps
+            tokens = max(largest, tokens * 7 // 8)
     if settings.recompute_layers is not None:
         recompute = min(settings.recompute_layers, layers)
     return Budget(tokens, SCORING_FACTOR[device] * tokens, recompute)

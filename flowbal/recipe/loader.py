@@ -71,7 +71,8 @@ def find_recipe(name: str, folder: Path) -> Path:
     for path in (folder / user_path(name), SHIPPED / f"{shipped}.yaml"):
         if path.is_file():
             return path.resolve()
-    raise InputError(f"no recipe file or shipped recipe {name!r}{suggest(shipped, shipped_recipes())}")
+    nearby = [path.name for path in folder.glob("*.y*ml")]
+    raise InputError(f"no recipe file or shipped recipe {name!r}{suggest(shipped, [*shipped_recipes(), *nearby])}")
 
 
 def parse_override(override: str) -> dict[str, Any]:

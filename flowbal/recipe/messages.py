@@ -9,6 +9,14 @@ from pydantic import BaseModel, ValidationError
 from flowbal.recipe.base import MethodOptions
 
 MAX_LINES = 8
+ELSEWHERE = {  # what verl and TRL call a setting
+    "learner.lr": ("learning_rate",),
+    "steps": ("max_steps", "total_training_steps", "total_epochs", "num_train_epochs", "epochs"),
+    "rollout.responses_per_prompt": ("n", "num_generations", "group_size"),
+    "rollout.prompts_per_step": ("train_batch_size", "batch_size"),
+    "rollout.max_response_tokens": ("max_completion_length", "max_response_length"),
+    "rollout.max_prompt_tokens": ("max_prompt_length",),
+}
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
@@ -37,6 +45,8 @@ def _line(detail: Any, root: type[BaseModel]) -> str:
         return f"method.name: {tag!r} is not one of {', '.join(names)} or file.py:Class{suggest(tag, names)}"
     if kind == "value_error":
         return ": ".join(filter(None, [key, str(detail["ctx"]["error"])]))
+    if path == ["method"] and isinstance(detail["input"], str):
+        return f"method: should be a mapping; did you mean method.name={detail['input']:.80}?"
     message = "should be a mapping of keys to values" if kind == "model_type" else detail["msg"].removeprefix("Input ")
     return f"{key}: {message.partition(', unable to')[0]}, not {detail['input']!r:.80}"
 
@@ -45,6 +55,7 @@ def _nearest_key(path: list[str], keys: list[list[str]]) -> str:
     *section, word = [part for part in path[:-1] if not part.isdigit()] + path[-1:]
     siblings = [key[-1] for key in keys if key[:-1] == section]
     misplaced = [key for key in keys if key[-1] == word]
+    misplaced += [[key] for key, names in ELSEWHERE.items() if word in names]
     if not misplaced and (nearest := difflib.get_close_matches(word.lower(), siblings, n=1, cutoff=0.4)):
         misplaced = [[*section, *nearest]]
     if misplaced:

@@ -20,7 +20,8 @@ def export(run: str | Path, folder: str | Path, *, merge: bool = True, base: str
     """
     checkpoint, target = find_checkpoint(Path(run)), Path(folder).resolve()
     if checkpoint is None:
-        raise InputError(f"{run} is neither a checkpoint nor a run that has one")
+        reason = "is neither a checkpoint nor a run that has one" if Path(run).exists() else "does not exist"
+        raise InputError(f"{run} {reason}")
     if target.is_file() or (target.is_dir() and any(target.iterdir())):
         raise InputError(f"{folder} exists and is not empty")
     try:

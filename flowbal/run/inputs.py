@@ -132,7 +132,7 @@ def read_eval_sets(sources: Sequence[Source], reward: str) -> list[ProblemSet]:
     for found in sets:
         if names.count(found.name) > 1:
             raise InputError(f"eval.data: two sets are called {found.name}; give each its own name")
-        log.info("eval %s", found.summary())
+        log.info("held out %s", found.summary())
     return sets
 
 

@@ -1,5 +1,6 @@
 """`flowbal plan`: where a recipe's workers go, whether they fit, and how long a step may take. Starts nothing."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -12,8 +13,11 @@ from flowbal.recipe.schema import Recipe
 from flowbal.records import Limits
 from flowbal.run.estimate import BANDWIDTH_SHARE, FLOP_SHARE, MIXED_SHARE, PROMPT_TOKENS, Estimate
 from flowbal.run.hardware import GPUS, Hardware, find_hardware
+from flowbal.run.inputs import pin_files
 from flowbal.run.layout import Layout
 from flowbal.terminal import align
+
+log = logging.getLogger(__name__)
 
 # The shipped recipes' models, so that they can be planned offline.
 SHAPES = {
@@ -38,6 +42,10 @@ def plan(
 ) -> "Plan":
     """`gpu_memory` is in GB. Print the result, or ask it for its `refusal()`."""
     settings = load_recipe(recipe, overrides)
+    try:
+        pin_files(settings)
+    except InputError as error:  # a plan may be made on another machine than the run
+        log.warning("training here would stop at once: %s", error)
     hardware = find_hardware(settings, gpus, gpus_per_node, gpu, gpu_memory)
     shape = SHAPES.get(settings.model.name) or find_model(settings.model.name, weights=False).shape
     return Plan(Estimate(settings, shape, _widest_limits(settings, shape), hardware))
@@ -177,7 +185,7 @@ class Plan:
         estimate, chip = self.estimate, self.estimate.hardware.chip
         yield (
             f"{estimate.step_seconds:,.0f} s a step (sampling {estimate.sampling_seconds:,.0f} s, learning "
-            f"{estimate.learning_seconds:,.0f} s), {estimate.step_seconds * estimate.recipe.steps / 3600:,.1f} h in all"
+            f"{estimate.learning_seconds:,.0f} s), {estimate.step_seconds * estimate.recipe.steps / 3600:,.2f} h in all"
         )
         if split := self.best_split():
             yield f"best split, {split[1]:,.0f} s a step: {' '.join(split[0])}"

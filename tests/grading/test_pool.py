@@ -188,3 +188,10 @@ def test_last_number_workers_stay_light():
     script = "import sys, flowbal.tasks.grading.worker as w; w.load_reward('last_number'); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert not {"sympy", "pydantic", "numpy"} & set(modules)
+
+
+def test_a_reward_with_another_frameworks_signature_is_refused_when_it_loads(tmp_path):
+    (tmp_path / "r.py").write_text("def score(data_source, solution_str, ground_truth): return 1")
+    pool = GraderPool(f"{tmp_path}/r.py:score", Grading(workers=1))
+    with pool, pytest.raises(InputError, match=r"must take \(response, problem\)"):
+        asyncio.run(pool.ready())

@@ -213,6 +213,11 @@ def test_the_budget_recomputes_only_what_memory_demands(free, recompute, tokens)
     assert peak(budget.training_tokens, budget.recompute_layers) <= free * 1e9
 
 
+def test_a_micro_batch_does_not_outgrow_memory_that_rises_faster_than_its_tokens():
+    budget = choose_budget(Learner(), 1, 100, "cuda", 8192, lambda tokens, _: tokens + 50 * (tokens > 5000))
+    assert 7000 < budget.training_tokens <= 8192 - 50
+
+
 def test_a_sequence_that_cannot_fit_is_refused_at_the_start():
     with pytest.raises(InputError, match=r"10,000 tokens needs 9\.3 GiB.*learner\.zero_stage"):
         choose_budget(Learner(), 36, 10000, "cuda", 5e9, lambda *_: 1e10)

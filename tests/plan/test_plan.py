@@ -122,3 +122,8 @@ def test_recomputation_is_chosen_well_when_layers_also_keep_gathered_weights():
         return 10e9 + (36 - recompute_layers) * (tokens * 2e5 + 4e8)
 
     assert choose_budget(Learner(), 36, 10000, "cuda", 35e9, peak).recompute_layers == 26
+
+
+def test_a_missing_file_draws_a_warning(capsys):
+    assert main(["plan", "quickstart", "reward=nowhere.py:score"]) == 0
+    assert "reward: no such file: nowhere.py" in capsys.readouterr().err

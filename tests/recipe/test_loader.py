@@ -67,6 +67,9 @@ def test_a_shipped_recipe_survives_being_written_out(tmp_path, name):
     ("override", "message"),
     [
         ("learner.lrr=1", "learner.lrr: unknown key; did you mean learner.lr?"),
+        ("learner.learning_rate=1", "did you mean learner.lr?"),
+        ("rollout.n=4", "did you mean rollout.responses_per_prompt?"),
+        ("method=grpo", "did you mean method.name=grpo?"),
         ("lr=1", "lr: unknown key; did you mean learner.lr?"),
         ("rolout.workers=2", "rolout: unknown key; did you mean rollout?"),
         ("method.eta=3", "did you mean method.eta_a?"),

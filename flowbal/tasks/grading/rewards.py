@@ -1,10 +1,11 @@
 """What the recipe's `reward` may name."""
 
 import importlib.util
+import inspect
 from collections.abc import Callable
 from pathlib import Path
 
-from flowbal.errors import InputError
+from flowbal.errors import InputError, blaming
 from flowbal.plugins import load_plugin
 from flowbal.records import Problem
 
@@ -40,6 +41,8 @@ def load_reward(reward: str) -> RewardFunction:
     if not callable(function):
         raise InputError(f"reward: {reward} is not a function")
     if reward not in BUILT_IN:
+        with blaming(f"reward: {reward} must take (response, problem), with the gold in problem.answer", TypeError):
+            inspect.signature(function).bind("", None)
         return function
     return lambda text, problem: _follows_rules(text, problem) if problem.environment else function(text, problem)
 

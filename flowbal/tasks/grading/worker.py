@@ -47,7 +47,8 @@ def _grade(reward: str, function: RewardFunction, text: str, problem: Problem) -
     except BaseException as error:  # sys.exit() too
         if isinstance(error, MemoryError) and reward in BUILT_IN:
             return TimeoutError()  # a runaway that met the memory limit first
-        return RunError(f"reward {reward} failed on problem {problem.id}:\n{traceback.format_exc().rstrip()}")
+        given = f"Problem: {problem.problem!r:.200}\nIts extra keys: {list(problem.extra)}\nResponse: {text!r:.200}"
+        return RunError(f"reward {reward} failed on problem {problem.id}:\n{traceback.format_exc()}{given}")
 
 
 if __name__ == "__main__":
