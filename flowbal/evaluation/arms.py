@@ -12,6 +12,7 @@ from flowbal.evaluation.runs import Run
 from flowbal.recipe.changes import is_resource
 from flowbal.recipe.loader import flatten
 from flowbal.recipe.schema import Recipe
+from flowbal.recipe.steps import METHODS, Task
 
 BOOKKEEPING = {"seed", "output_dir", "wandb", "versions", "checkpoint", "profile_step"}
 TRAINING = ("steps", "data.", "learner.", "rollout.", "model.lora", "eval.every")
@@ -69,6 +70,7 @@ def common_labels(groups: Sequence[Sequence[Arm]]) -> list[list[str]]:
     """For groups of arms that each have their own data. Data settings count only if they differ within a group."""
     described = [[settings(arm.runs[0].recipe, resources=False) for arm in arms] for arms in groups]
     varied = {key for group in described for own in group for key in own if own[key] != group[0].get(key)}
+    varied.discard("eval.every")
     for own in chain(*described):
         own.update({key: "" for key in own if key.startswith(("data.", "eval.")) and key not in varied})
     labels = [[_label(own, list(chain(*described))) for own in group] for group in described]
@@ -97,7 +99,13 @@ def _label(own: dict[str, str], everyone: list[dict[str, str]]) -> str:
             peers = [other for other in peers if key in other]
         return any(other.get(key) != own[key] for other in peers)
 
-    return " ".join([own["method.name"], *(f"{key.removeprefix('method.')}={own[key]}" for key in own if differs(key))])
+    # An ablation is named by what it changes, so the step-wise settings go unsaid where they are the default.
+    defaults = [options().model_dump() for options in METHODS if options().name == own["method.name"]]
+    unsaid = {(key, show(value)) for key, value in flatten({"method": dict(*defaults), "task": dict(Task())}).items()}
+    said = [
+        f"{key.removeprefix('method.')}={own[key]}" for key in own if differs(key) and (key, own[key]) not in unsaid
+    ]
+    return " ".join([own["method.name"], *said])
 
 
 def find_baseline(arms: Sequence[Arm], name: str | None) -> Arm:

@@ -184,7 +184,7 @@ def test_compare_makes_a_table_for_each_task_with_one_row_for_a_method(tmp_path)
     assert tables == {
         "blocksworld": [
             ["Method", "step_2", "step_4", "seconds (step_4)"],
-            ["for local_search_tries=16", "75.00 (1.33)", "75.00 (1.33)", "0.25"],
+            ["for", "75.00 (1.33)", "75.00 (1.33)", "0.25"],
             ["tot", "25.00", "25.00", "0.25"],
             ["for local_search_tries=0", "n/a", "50.00 (1.00)", "0.25"],
             ["uniform policy, exact", "75.00", "75.00", ""],
