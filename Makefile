@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 READY := .venv/.ready
+# Test files run two at a time, unless they would have to share a GPU.
+TEST_JOBS ?= $(if $(shell command -v nvidia-smi),0,2)
 export PATH := $(BIN):$(PATH)
 
 .PHONY: setup quickstart test lint test-long test-docs faults lock
@@ -19,7 +21,7 @@ quickstart: $(READY)
 	$(BIN)/flowbal train recipes/quickstart.yaml
 
 test: $(READY)
-	tests/isolated $(BIN)/pytest -q $(ARGS)
+	OMP_WAIT_POLICY=passive tests/isolated $(BIN)/pytest -q -n $(TEST_JOBS) --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-long: $(READY)
 	tests/isolated $(BIN)/pytest -q -m long $(ARGS)

@@ -169,6 +169,7 @@ def peak_bytes(recorded):
     return np.cumsum([event.nbytes() for event in sorted(events, key=lambda e: e.start_ns())]).max()
 
 
+@pytest.mark.long
 def test_a_whole_pass_on_32k_tokens_holds_neither_all_logits_nor_all_attention_scores(tmp_path):
     sizes = {"hidden_size": 8, "intermediate_size": 8, "head_dim": 8, "num_hidden_layers": 1, "vocab_size": 16384}
     folder = tiny.make_model(tmp_path, num_attention_heads=1, num_key_value_heads=1, **sizes)

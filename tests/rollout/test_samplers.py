@@ -79,7 +79,7 @@ class Bench:
         ("embedded", "qwen3", "cpu"),
         ("embedded", "llama", "cpu"),
         ("vllm", "qwen3", "cpu"),
-        ("vllm", "qwen2", "cpu"),
+        pytest.param(("vllm", "qwen2", "cpu"), marks=pytest.mark.long),
         pytest.param(("vllm", "qwen3", "cuda"), marks=pytest.mark.gpu),
     ],
     ids="-".join,

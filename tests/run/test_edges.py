@@ -44,7 +44,7 @@ EDGES = {
 }
 
 
-@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.long) for seed in range(2, 12))])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.long) for seed in range(1, 12))])
 def test_a_recipe_runs_or_is_refused_at_load(tiny_model, tmp_path, seed):
     chance = random.Random(seed)
     overrides = [f"{key}={chance.choice(values)}" for key, values in EDGES.items()]

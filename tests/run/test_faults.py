@@ -23,6 +23,7 @@ def sabotaged(model, folder, plan, *overrides):
     )
 
 
+@pytest.mark.long
 def test_a_hang_trips_the_deadline_and_repeated_failure_shows_the_first_error(tiny_model, tmp_path):
     limits = "cluster={hang_timeout_seconds: 10, max_restarts: 1}"
     recipe = sabotaged(tiny_model, tmp_path / "run", "{step2: hang, step3: crash}", limits)

@@ -175,7 +175,7 @@ def test_a_users_own_data_reward_and_method_with_lora(tiny_model, tmp_path):
     assert sorted(map(repr, next(results))) == sorted(map(repr, next(results)))
 
 
-@pytest.mark.parametrize("placement", ["shared", "separate"])
+@pytest.mark.parametrize("placement", [pytest.param("shared", marks=pytest.mark.long), "separate"])
 def test_staleness_is_bounded_and_each_prompt_trains_once_an_epoch_across_a_stop(tiny_model, tmp_path, placement):
     stale = [
         "deterministic=false",

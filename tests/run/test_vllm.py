@@ -17,7 +17,8 @@ def assert_in_step(folder, steps, tolerance=1e-3):
     assert all(row["mismatch/logprob_abs"] < tolerance and row["grad_norm"] > 0 for row in rows)
 
 
-def test_a_broadcast_from_two_ranks_survives_a_sampler_killed_in_mid_step_and_in_mid_sync(tiny_models, tmp_path):
+@pytest.mark.parametrize("in_step_too", [False, pytest.param(True, marks=pytest.mark.long)])
+def test_a_broadcast_from_two_ranks_survives_a_sampler_killed_in_mid_sync(tiny_models, tmp_path, in_step_too):
     folder = tmp_path / "run"
     method = f"method={{name: {SABOTEUR}, options: {{folder: {folder}, plan: {{step4: kill_sampler_in_sync}}}}}}"
     layout = ["learner={workers: 2, zero_stage: 3}", "cluster={placement: separate, sync_bucket_megabytes: 0.02}"]
@@ -26,11 +27,13 @@ def test_a_broadcast_from_two_ranks_survives_a_sampler_killed_in_mid_step_and_in
         tiny.recipe(tiny_models["llama"], folder, method, rollout, *layout, "steps=5", "checkpoint.every=0")
     ) as launch:
         launch.after_steps(1)
-        launch.process("sampler").kill()
-        launch.after_steps(4)
+        if in_step_too:
+            launch.process("sampler").kill()
+        launch.until(lambda: launch.step == 5)
+        launch.descendants()
         assert launch.finish() == 0, launch.output
     assert_in_step(folder, 5)
-    assert metrics(folder)[-1]["faults/workers"] == 2
+    assert metrics(folder)[-1]["faults/workers"] == 1 + in_step_too
     assert (folder / "logs" / "learner-0.log").read_text().count("is process") == 1
 
 

@@ -126,6 +126,7 @@ def test_a_run_that_is_killed_resumes_exactly_with_its_buffers_and_waiting_group
     assert rows[-1]["eval/accuracy"] == rows[-1]["eval/blocksworld-2-step/pass@4"]
 
 
+@pytest.mark.long
 def test_flow_of_reasoning_through_vllm(tiny_model, tmp_path):
     overrides = "rollout.engine=vllm", "learner.lr=0.02", "method={replay: 0, epsilon: 0.6}", "eval.every=0"
     rows = metrics(flowbal.train(make_recipe(tiny_model, tmp_path / "vllm", *overrides, "cluster.max_restarts=0")))
@@ -146,6 +147,7 @@ def test_flow_of_reasoning_through_vllm(tiny_model, tmp_path):
     assert compared > 5
 
 
+@pytest.mark.long
 def test_an_untrained_baseline_is_a_run_like_any_other(tiny_model, tmp_path, capsys):
     recipe = make_recipe(tiny_model, tmp_path / "run", "method.name=random")
     assert [row["step"] for row in metrics(flowbal.train(recipe))] == [0]

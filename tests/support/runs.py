@@ -62,7 +62,7 @@ class Launch:
         """The last that this launch has finished."""
         return int((re.findall(r"step (\d+)/\d+  reward", self.output) or [0])[-1])
 
-    def until(self, condition, seconds=240, pause=0.01):
+    def until(self, condition, seconds=240, pause=0.03):
         deadline = time.monotonic() + seconds
         while not (result := condition()):
             assert self.driver.poll() is None, f"the run ended early:\n{self.output}"
