@@ -1,5 +1,6 @@
 """Tries the largest passes at start-up, so that a run does not die of memory hours later."""
 
+import functools
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -68,10 +69,11 @@ def probe(engine: Engine, views: Views, shape: Shape, limits: Limits, top_k: int
     return budget
 
 
+@functools.cache
 def matrix_rate(dtype: torch.dtype, device: torch.device) -> float:
-    """The FLOP/s that this device reaches on large matrix products."""
+    """The FLOP/s that this device reaches on large matrix products. Ask once start-up has stopped competing."""
     size = 8192 if device.type == "cuda" else 1024
-    matrix = torch.randn(size, size, device=device).to(dtype)
+    matrix = torch.randn(size, size, dtype=dtype, device=device, generator=torch.Generator(device))
     seconds = []
     for _ in range(5):
         start = time.perf_counter()

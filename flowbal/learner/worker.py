@@ -58,7 +58,6 @@ class Learner:
         if checkpoint is not None:
             load_state(engine, views, checkpoint)
         self.setup = Setup(recipe, shape, self.method, engine, views, budget)
-        self.peak_flop_rate = matrix_rate(dtype, self.device)
         self._release_memory()
         return {"budget": budget, "uses_hindsight": self.method.uses_hindsight, "own_context": self.method.own_context}
 
@@ -73,7 +72,8 @@ class Learner:
     def finish(self) -> dict[str, float]:
         assert self.step is not None
         metrics = self.step.finish()
-        peak = self.peak_flop_rate * self.recipe.learner.workers * sum(self.step.tally.seconds.values())
+        rate = matrix_rate(self.setup.engine.scorer.head.weight.dtype, self.device)
+        peak = rate * self.recipe.learner.workers * sum(self.step.tally.seconds.values())
         if self.profiler is not None:
             self.profiler.stop()
             folder = Path(self.recipe.output_dir) / "traces"

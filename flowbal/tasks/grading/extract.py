@@ -21,11 +21,11 @@ def final_answer(response: str) -> str | None:
     """The last box or answer line outside the thinking block."""
     text = after_thinking(response).rstrip()
     boxes = [box.span() for box in _BOX.finditer(text)]
-    marks = [mark.end() for mark in _ANSWER_MARK.finditer(text)]
+    marks = [mark.end() for mark in _ANSWER_MARK.finditer(text, boxes[-1][0] if boxes else 0)]
     if not boxes:
         marks += [mark.end() for mark in _LAST_LINE_MARK.finditer(text, text.rfind("\n") + 1)]
         return _statement(text[max(marks) :]) if marks else None
-    if marks and marks[-1] > boxes[-1][0]:
+    if marks:
         statement = _statement(text[marks[-1] :])
         if re.search(r"\d", statement):  # a correction, rather than "the final answer is boxed above"
             return statement
