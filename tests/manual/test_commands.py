@@ -36,6 +36,7 @@ def enter(folder, page, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     (folder / "examples").symlink_to(ROOT / "examples")
     (folder / "responses.jsonl").write_text('{"response": "\\\\boxed{2}", "answer": "2"}\n')
+    (folder / "aime.jsonl").write_text('{"problem": "What is 1 + 1?", "answer": "2"}\n')
     for name, text in re.findall(r"`([\w.-]+\.(?:csv|py|yaml))`:\n\n```\w*\n(.*?)```", page.read_text(), re.S):
         (folder / name).write_text(text)
 
