@@ -72,13 +72,13 @@ class Learner:
     def finish(self) -> dict[str, float]:
         assert self.step is not None
         metrics = self.step.finish()
-        rate = matrix_rate(self.setup.engine.scorer.head.weight.dtype, self.device)
-        peak = rate * self.recipe.learner.workers * sum(self.step.tally.seconds.values())
         if self.profiler is not None:
             self.profiler.stop()
             folder = Path(self.recipe.output_dir) / "traces"
             folder.mkdir(exist_ok=True)
             self.profiler.export_chrome_trace(str(folder / f"step-{self.step.number:06}-rank-{self.rank}.json.gz"))
+        rate = matrix_rate(self.setup.engine.scorer.head.weight.dtype, self.device)
+        peak = rate * self.recipe.learner.workers * sum(self.step.tally.seconds.values())
         self.step = self.profiler = None
         self._release_memory()
         return metrics | {"learner/peak_flop_share": metrics["learner/flop"] / peak}
